@@ -1,0 +1,84 @@
+"""Every input row comes out exactly once, under its own key: as a prediction, or as an error.
+
+Names are imported on first use, so importing this package loads neither TensorFlow nor Beam.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from keyed_estimator.core.errors import (
+    BadRowsError,
+    GraphError,
+    JobError,
+    KeyedEstimatorError,
+    ModelError,
+    ServerError,
+    TooManyBadRowsError,
+    UsageError,
+)
+
+if TYPE_CHECKING:
+    from keyed_estimator.batch.handler import SavedModelHandler
+    from keyed_estimator.batch.job import batch_predict
+    from keyed_estimator.batch.manifest import JobResult
+    from keyed_estimator.batch.transform import PredictWithKeys
+    from keyed_estimator.batch.verify import Report, verify
+    from keyed_estimator.estimator.forward import forward_features
+    from keyed_estimator.estimator.head import KeyedHead
+    from keyed_estimator.estimator.receiver import keyed_receiver_fn
+    from keyed_estimator.savedmodel.add_keys import add_keys
+    from keyed_estimator.savedmodel.describe import ModelInfo, describe
+    from keyed_estimator.savedmodel.predictor import Predictor
+    from keyed_estimator.serving.client import Client
+
+__all__ = [
+    "BadRowsError",
+    "Client",
+    "GraphError",
+    "JobError",
+    "JobResult",
+    "KeyedEstimatorError",
+    "KeyedHead",
+    "ModelError",
+    "ModelInfo",
+    "PredictWithKeys",
+    "Predictor",
+    "Report",
+    "SavedModelHandler",
+    "ServerError",
+    "TooManyBadRowsError",
+    "UsageError",
+    "add_keys",
+    "batch_predict",
+    "describe",
+    "forward_features",
+    "keyed_receiver_fn",
+    "verify",
+]
+
+_HOMES = {
+    "Client": "serving.client",
+    "JobResult": "batch.manifest",
+    "KeyedHead": "estimator.head",
+    "ModelInfo": "savedmodel.describe",
+    "PredictWithKeys": "batch.transform",
+    "Predictor": "savedmodel.predictor",
+    "Report": "batch.verify",
+    "SavedModelHandler": "batch.handler",
+    "add_keys": "savedmodel.add_keys",
+    "batch_predict": "batch.job",
+    "describe": "savedmodel.describe",
+    "forward_features": "estimator.forward",
+    "keyed_receiver_fn": "estimator.receiver",
+    "verify": "batch.verify",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""The batch job as plain functions, and the Beam transforms over them."""

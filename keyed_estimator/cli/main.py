@@ -1,0 +1,69 @@
+"""Parses the command line, runs one subcommand, and turns errors into exit codes."""
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from keyed_estimator.cli import logs
+from keyed_estimator.core.errors import KeyedEstimatorError, TooManyBadRowsError, UsageError
+
+_log = logging.getLogger(__name__)
+
+# Each has a module with `add_arguments(parser)` and `run(args) -> int`, which imports the library
+# inside `run`, so that `--help` stays instant.
+COMMANDS = {
+    "demo": "train, export, score and serve a small keyed model",
+    "inspect": "show a model's signatures, keys and a request that works",
+    "add-key": "copy a SavedModel, with keys added to its signatures",
+    "predict": "score files with a Beam job, each row under its key",
+    "verify": "check a job's output against its inputs",
+    "serve": "serve models over TensorFlow Serving's REST and gRPC protocols",
+    "query": "send a file's rows to a served model",
+}
+
+
+def build_parser() -> argparse.ArgumentParser:
+    """Returns the parser of the whole command line."""
+    parser = argparse.ArgumentParser(
+        prog="keyed-estimator",
+        description="Score rows with a TensorFlow model, and keep each prediction with its key.",
+        allow_abbrev=False,
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        module = import_module(f"keyed_estimator.cli.{name.replace('-', '_')}")
+        command = commands.add_parser(
+            name, help=summary, description=module.__doc__, allow_abbrev=False
+        )
+        module.add_arguments(command)
+        logs.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command and returns its exit code."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    beam_options: list[str] = []
+    if words[:1] == ["predict"] and "--" in words:
+        cut = words.index("--")
+        words, beam_options = words[:cut], words[cut + 1 :]
+    args = build_parser().parse_args(words, argparse.Namespace(beam_options=beam_options))
+    with logs.configured(verbose=args.verbose, log_format=args.log_format):
+        try:
+            return args.run(args)
+        except KeyedEstimatorError as error:
+            _log.error("%s", error, exc_info=args.verbose)
+            if isinstance(error, TooManyBadRowsError):
+                return 3
+            return 2 if isinstance(error, UsageError) else 1
+        except KeyboardInterrupt:
+            _log.error("Interrupted.")
+            return 130
+        except BrokenPipeError:
+            # The reader left, as `head` does. Python would complain again when it flushes at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141

@@ -1,0 +1,1 @@
+"""What every layer shares. Imports neither TensorFlow nor Beam."""

@@ -1,0 +1,116 @@
+"""Plain descriptions of a signature, and the one interface that local and served models share."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol
+
+import numpy as np
+
+from keyed_estimator.core.errors import UsageError, quoted
+from keyed_estimator.core.keys import is_key_tensor
+
+Shape = tuple[int | None, ...]
+Layout = Literal["dense", "sparse", "ragged"]
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """An input or output of a signature.
+
+    Attributes:
+        dtype: TensorFlow's name for it, such as "float32" or "string".
+        shape: With the batch dimension. None is an unknown size, or alone an unknown rank.
+        tensor_name: Its name in the graph; empty unless the layout is dense.
+    """
+
+    dtype: str
+    shape: Shape | None
+    tensor_name: str = ""
+    layout: Layout = "dense"
+
+
+@dataclass(frozen=True)
+class Feature:
+    """A feature that a signature parses from a tf.Example.
+
+    Attributes:
+        dtype: "float32", "int64" or "string".
+        shape: Of one row's values, or None where their number varies.
+        required: Whether the parser refuses an Example without it.
+    """
+
+    dtype: str
+    shape: tuple[int, ...] | None
+    required: bool
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What a signature takes and gives.
+
+    Attributes:
+        method: "predict", "classify" or "regress"; any other method keeps its full name.
+        example_input: The input that takes serialized tf.Examples, if one is known to.
+        features: What is parsed from that input. None for a raw signature, and where the graph
+            cannot be seen, as on a server.
+    """
+
+    name: str
+    method: str
+    inputs: Mapping[str, Tensor]
+    outputs: Mapping[str, Tensor]
+    example_input: str | None = None
+    features: Mapping[str, Feature] | None = None
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        """The outputs that are marked as keys, by name."""
+        return tuple(sorted(n for n, t in self.outputs.items() if is_key_tensor(t.tensor_name)))
+
+
+class Sparse(NamedTuple):
+    """The value of a sparse input."""
+
+    indices: np.ndarray
+    values: np.ndarray
+    dense_shape: np.ndarray
+
+
+class Ragged(NamedTuple):
+    """The value of a ragged input: flat values, and row splits from the outermost inwards."""
+
+    values: np.ndarray
+    row_splits: tuple[np.ndarray, ...]
+
+
+class Backend(Protocol):
+    """One signature of a model, here or on a server. Safe to call from several threads."""
+
+    @property
+    def signature(self) -> Signature: ...
+
+    def run(self, feeds: Mapping[str, Any], outputs: Collection[str]) -> dict[str, np.ndarray]:
+        """Computes the named outputs. Text is an object array of bytes, both ways.
+
+        Raises:
+            GraphError: The call failed, and one of its rows may be the cause. Any other error
+                says that the rows are not to blame.
+        """
+        ...
+
+
+def choose_signature(available: Collection[str], name: str | None, model: str) -> str:
+    """Returns `name` if it exists. None means `serving_default`, else `predict`, else the only."""
+    if name is None:
+        for usual in ("serving_default", "predict"):
+            if usual in available:
+                return usual
+        if len(available) == 1:
+            return next(iter(available))
+    elif name in available:
+        return name
+    problem = "no default signature" if name is None else f"no signature {name!r}"
+    raise UsageError(
+        f"{model} has {problem}; it has {quoted(sorted(available))}. "
+        "Pass one of these as --signature."
+    )

@@ -1,0 +1,1 @@
+"""An export: describe it, add keys to it, and run it."""

@@ -1,0 +1,1 @@
+"""TensorFlow Serving's protocol: its messages, a client, and an embedded server."""

@@ -1,0 +1,44 @@
+"""Packaging. Tool settings are in pyproject.toml, and tested versions in constraints/."""
+
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+setup(
+    name="keyed-estimator",
+    version="0.1.0",
+    description="Carry a row's key through TensorFlow models, TensorFlow Serving and Apache Beam.",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    python_requires=">=3.11",
+    packages=find_packages(include=["keyed_estimator", "keyed_estimator.*"]),
+    package_data={"keyed_estimator": ["py.typed"]},
+    install_requires=[
+        "aiohttp>=3.10",
+        "apache-beam>=2.78",
+        "google-crc32c>=1.5",
+        "grpcio>=1.60",
+        "httpx>=0.27",
+        "numpy>=1.26",
+        "polars>=2.2",
+        "prometheus-client>=0.20",
+        "pyarrow>=25",
+        "tensorflow>=2.15.1",
+        "tensorflow-serving-api>=2.15.1",
+        "tqdm>=4.66",
+    ],
+    extras_require={
+        # tf.estimator left TensorFlow in 2.16.
+        "estimator": ["tensorflow>=2.15.1,<2.16", "tensorflow-serving-api>=2.15.1,<2.16"],
+        "dask": ["dask", "distributed"],
+        "test": ["dask", "distributed", "hypothesis", "pandas", "pytest", "pytest-xdist", "pyyaml"],
+        "lint": ["import-linter", "mypy", "ruff"],
+    },
+    entry_points={"console_scripts": ["keyed-estimator = keyed_estimator.cli.main:main"]},
+    classifiers=[
+        "Programming Language :: Python :: 3",
+        "Topic :: Scientific/Engineering :: Artificial Intelligence",
+        "Typing :: Typed",
+    ],
+)
