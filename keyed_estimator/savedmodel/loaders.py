@@ -1,0 +1,134 @@
+"""TensorFlow's two ways to load a SavedModel, behind one interface. Neither opens every export."""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
+
+from keyed_estimator import _tf_compat
+from keyed_estimator.core.errors import GraphError, ModelError
+from keyed_estimator.core.signature import Signature
+from keyed_estimator.savedmodel import failures
+from keyed_estimator.savedmodel.graph import canonical
+from keyed_estimator.savedmodel.signatures import tensor_names
+
+# A dense tensor is one array; a sparse or ragged one is several, in the order of `tensor_names`.
+Parts = Sequence[np.ndarray]
+
+
+class Loader(Protocol):
+    """A loaded model. `run` may be called from several threads, and raises TensorFlow's errors."""
+
+    def run(
+        self, signature: Signature, feeds: Mapping[str, Parts], outputs: Sequence[str]
+    ) -> list[Parts]: ...
+
+    def close(self) -> None: ...
+
+
+class SessionLoader:
+    """Runs SignatureDefs in a session, as TensorFlow Serving does."""
+
+    def __init__(
+        self,
+        export_dir: str,
+        tags: Sequence[str],
+        signature_defs: Mapping[str, SignatureDef],
+        threads: int | None,
+    ) -> None:
+        self._export_dir = export_dir
+        self._inputs = {name: _tensors(s.inputs) for name, s in signature_defs.items()}
+        self._outputs = {name: _tensors(s.outputs) for name, s in signature_defs.items()}
+        self._callables: dict[tuple[tuple[str, ...], ...], Callable[..., list[Any]]] = {}
+        self._lock = threading.Lock()
+        self._session = tf.compat.v1.Session(graph=tf.Graph(), config=_session_config(threads))
+        try:
+            with self._session.graph.as_default():
+                tf.compat.v1.saved_model.load(self._session, tags, export_dir, clear_devices=True)
+        except BaseException:
+            self._session.close()
+            raise
+
+    def run(
+        self, signature: Signature, feeds: Mapping[str, Parts], outputs: Sequence[str]
+    ) -> list[Parts]:
+        # A session refuses a tensor that is fed twice, or both fed and fetched.
+        values: dict[str, np.ndarray] = {}
+        for name in sorted(feeds):
+            values.update(zip(self._inputs[signature.name][name], feeds[name], strict=True))
+        wanted = [self._outputs[signature.name][name] for name in outputs]
+        fetches = tuple(sorted({tensor for tensors in wanted for tensor in tensors} - set(values)))
+        if fetches:
+            results = self._callable(tuple(values), fetches)(*values.values())
+            values.update(zip(fetches, results, strict=True))
+        return [[values[tensor] for tensor in tensors] for tensors in wanted]
+
+    def close(self) -> None:
+        self._callables.clear()
+        self._session.close()
+
+    def _callable(self, feeds: tuple[str, ...], fetches: tuple[str, ...]) -> Callable[..., Any]:
+        if (feeds, fetches) not in self._callables:
+            with self._lock:
+                if (feeds, fetches) not in self._callables:
+                    try:
+                        made = _tf_compat.session_callable(self._session, feeds, fetches)
+                    except tf.errors.OpError as error:  # No row has been seen yet.
+                        problem = f"Cannot run {self._export_dir}"
+                        raise failures.model_error(error, problem) from error
+                    self._callables[feeds, fetches] = made
+        return self._callables[feeds, fetches]
+
+
+class ObjectLoader:
+    """Calls the functions of `tf.saved_model.load(...).signatures`."""
+
+    def __init__(self, export_dir: str, tags: Sequence[str]) -> None:
+        with _tf_compat.eager_mode():
+            self._model = tf.saved_model.load(export_dir, tags=list(tags))
+
+    def run(
+        self, signature: Signature, feeds: Mapping[str, Parts], outputs: Sequence[str]
+    ) -> list[Parts]:
+        if signature.name not in self._model.signatures:
+            raise ModelError(f"tf.saved_model.load finds no signature {signature.name!r}.")
+        with _tf_compat.eager_mode():
+            try:
+                results = self._model.signatures[signature.name](
+                    **{n: _to_tensor(signature.inputs[n].layout, p) for n, p in feeds.items()}
+                )
+            except (TypeError, ValueError) as error:  # Python checks shapes before the graph does.
+                raise GraphError(failures.short_message(error)) from error
+            return [
+                [part.numpy() for part in tf.nest.flatten(results[name], expand_composites=True)]
+                for name in outputs
+            ]
+
+    def close(self) -> None:
+        del self._model
+
+
+def _tensors(infos: Mapping[str, Any]) -> dict[str, list[str]]:
+    return {name: [canonical(t) for t in tensor_names(info)] for name, info in infos.items()}
+
+
+def _session_config(threads: int | None) -> tf.compat.v1.ConfigProto:
+    config = tf.compat.v1.ConfigProto(allow_soft_placement=True)
+    if threads is not None:
+        config.intra_op_parallelism_threads = threads
+        # A negative count runs ops in the caller's thread, which saves two hand-overs a call.
+        config.inter_op_parallelism_threads = -1 if threads == 1 else threads
+        config.use_per_session_threads = threads > 1
+    return config
+
+
+def _to_tensor(layout: str, parts: Parts) -> Any:
+    if layout == "sparse":
+        return tf.SparseTensor(*parts)
+    if layout == "ragged":
+        return tf.RaggedTensor.from_nested_row_splits(parts[0], parts[1:])
+    (array,) = parts
+    return tf.constant(array, tf.string if array.dtype == object else None)

@@ -1,0 +1,201 @@
+"""Runs a SavedModel's signatures on dicts of arrays."""
+
+import logging
+import os
+import threading
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef, TensorInfo
+
+from keyed_estimator.core.errors import GraphError, ModelError, UsageError, quoted
+from keyed_estimator.core.signature import Backend, Ragged, Signature, Sparse, choose_signature
+from keyed_estimator.savedmodel import failures, proto
+from keyed_estimator.savedmodel.loaders import Loader, ObjectLoader, Parts, SessionLoader
+from keyed_estimator.savedmodel.signatures import signatures_of
+
+_log = logging.getLogger(__name__)
+
+
+class LoadedModel:
+    """A SavedModel in memory. Safe to call from several threads, in eager or in graph mode.
+
+    It runs in a session, as in TensorFlow Serving, which is also the cheapest call. Where the
+    session loader cannot load or run the export, `tf.saved_model.load` takes over.
+
+    Args:
+        export_dir: The SavedModel's own folder, as `find_model` returns it.
+        tags: Of the meta graph. None means `serve`, else the only one.
+        threads: How many run its ops; 1 is the caller's own, and None is TensorFlow's default.
+            TensorFlow keeps one pool for the work inside ops, sized by the first to use it.
+
+    Attributes:
+        signatures: Each signature's description, by name.
+        signature_defs: The same, as protocol buffers.
+
+    Raises:
+        ModelError: Neither loader opens the export.
+    """
+
+    def __init__(
+        self,
+        export_dir: str | os.PathLike[str],
+        *,
+        tags: Sequence[str] | None = None,
+        threads: int | None = None,
+    ) -> None:
+        if threads is not None and threads < 1:
+            raise UsageError(f"threads must be at least 1, or None, but is {threads!r}.")
+        self.export_dir = os.fspath(export_dir)
+        meta_graph = proto.choose_meta_graph(
+            proto.read_saved_model(self.export_dir), tags, self.export_dir
+        )
+        self.signatures = signatures_of(meta_graph)
+        # Copies, since a part of a message keeps the whole graph in memory.
+        self.signature_defs = {
+            name: SignatureDef.FromString(signature_def.SerializeToString())
+            for name, signature_def in proto.signature_defs(meta_graph).items()
+        }
+        self._tags = proto.tags_of(meta_graph)
+        self._dtypes = {
+            name: {n: _part_dtypes(info) for n, info in signature_def.inputs.items()}
+            for name, signature_def in self.signature_defs.items()
+        }
+        self._lock = threading.Lock()
+        self._closed = False
+        self._session: Loader | None = None
+        self._objects: Loader | None = None
+        self._beyond_session: set[str] = set()
+        try:
+            self._session = SessionLoader(self.export_dir, self._tags, self.signature_defs, threads)
+        except Exception as error:  # A loader raises errors of every kind.
+            self._load_objects(failures.model_error(error, f"Cannot load {self.export_dir}"))
+
+    def run(
+        self,
+        signature_name: str | None,
+        feeds: Mapping[str, Any],
+        outputs: Collection[str] | None = None,
+    ) -> dict[str, np.ndarray]:
+        """Computes the named outputs, or all of them. Declared shapes are not enforced.
+
+        Args:
+            signature_name: None means `serving_default`, else `predict`, else the only one.
+            feeds: An array for each input, with text as an object array of bytes. Inputs and
+                outputs that are sparse or ragged are `Sparse` or `Ragged`.
+            outputs: Only what these need is computed.
+
+        Raises:
+            GraphError: The call failed, and one of its rows may be the cause.
+            ModelError: The model cannot run, whatever the rows.
+        """
+        if self._closed:
+            raise ModelError(f"{self.export_dir} was closed. Load it again.")
+        signature = self._signature(signature_name)
+        names = list(signature.outputs if outputs is None else outputs)
+        _check_known(signature, "input", feeds, signature.inputs)
+        _check_known(signature, "output", names, signature.outputs)
+        parts = self._to_parts(signature, feeds)
+        if self._session and signature.name not in self._beyond_session:
+            try:
+                return self._run(self._session, signature, parts, names)
+            except GraphError:
+                raise
+            except ModelError as error:
+                self._load_objects(error)
+                self._beyond_session.add(signature.name)
+        assert self._objects is not None
+        return self._run(self._objects, signature, parts, names)
+
+    def backend(self, signature_name: str | None = None) -> Backend:
+        """One signature, behind the interface that a served model has too."""
+        return _SignatureBackend(self, self._signature(signature_name))
+
+    def close(self) -> None:
+        """Frees the model. No call may be under way."""
+        with self._lock:
+            for loader in filter(None, (self._session, self._objects)):
+                loader.close()
+            self._closed, self._session, self._objects = True, None, None
+
+    def _signature(self, name: str | None) -> Signature:
+        return self.signatures[choose_signature(self.signatures, name, self.export_dir)]
+
+    def _load_objects(self, session_error: ModelError) -> None:
+        """Loads the second way, once. If that fails too, the first failure is the one to show."""
+        with self._lock:
+            if self._objects is None:
+                _log.debug("%s Trying tf.saved_model.load.", session_error)
+                try:
+                    self._objects = ObjectLoader(self.export_dir, self._tags)
+                except Exception as error:
+                    raise session_error from error
+
+    def _to_parts(self, signature: Signature, feeds: Mapping[str, Any]) -> dict[str, Parts]:
+        defaults = self.signature_defs[signature.name].defaults
+        feeds = {n: tf.make_ndarray(defaults[n]) for n in defaults if n not in feeds} | dict(feeds)
+        parts: dict[str, Parts] = {}
+        for name, value in feeds.items():
+            dtypes = self._dtypes[signature.name][name]
+            if isinstance(value, Ragged):
+                arrays = [value.values, *value.row_splits]
+            else:
+                arrays = list(value) if isinstance(value, Sparse) else [value]
+            if len(arrays) != len(dtypes):
+                raise UsageError(
+                    f"The input {name!r} is {signature.inputs[name].layout} and takes "
+                    f"{len(dtypes)} array(s), but was given {len(arrays)}."
+                )
+            parts[name] = [np.asarray(a, d) for a, d in zip(arrays, dtypes, strict=True)]
+        return parts
+
+    def _run(
+        self, loader: Loader, signature: Signature, feeds: Mapping[str, Parts], outputs: list[str]
+    ) -> dict[str, np.ndarray]:
+        try:
+            results = loader.run(signature, feeds, outputs)
+        except tf.errors.OpError as error:
+            raise failures.run_error(error, self.export_dir) from error
+        return {
+            name: _from_parts(signature.outputs[name].layout, parts)
+            for name, parts in zip(outputs, results, strict=True)
+        }
+
+
+@dataclass(frozen=True)
+class _SignatureBackend:
+    model: LoadedModel
+    signature: Signature
+
+    def run(self, feeds: Mapping[str, Any], outputs: Collection[str]) -> dict[str, np.ndarray]:
+        return self.model.run(self.signature.name, feeds, outputs)
+
+
+def _check_known(
+    signature: Signature, kind: str, names: Collection[str], known: Collection[str]
+) -> None:
+    if unknown := [name for name in names if name not in known]:
+        raise UsageError(
+            f"The signature {signature.name!r} has no {kind} {quoted(unknown)}; "
+            f"it has {quoted(known)}."
+        )
+
+
+def _part_dtypes(info: TensorInfo) -> list[Any]:
+    """The NumPy type of each array that an input takes; None where the signature does not say."""
+    if info.HasField("composite_tensor"):
+        return [_part_dtypes(component)[0] for component in info.composite_tensor.components]
+    numeric_or_text = info.dtype and tf.as_dtype(info.dtype).is_numpy_compatible
+    dtype = tf.as_dtype(info.dtype).as_numpy_dtype if numeric_or_text else None
+    return [np.int64, dtype, np.int64] if info.HasField("coo_sparse") else [dtype]
+
+
+def _from_parts(layout: str, parts: Parts) -> Any:
+    # A scalar string comes back as bare bytes, which NumPy would strip of trailing zeros.
+    arrays = [np.asarray(part, object if isinstance(part, bytes) else None) for part in parts]
+    if layout == "dense":
+        return arrays[0]
+    return Sparse(*arrays) if layout == "sparse" else Ragged(arrays[0], tuple(arrays[1:]))

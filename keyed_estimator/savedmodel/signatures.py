@@ -1,0 +1,100 @@
+"""Turns SignatureDefs into plain descriptions, without loading the model."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import tensorflow as tf
+from tensorflow.core.framework.tensor_shape_pb2 import TensorShapeProto
+from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, SignatureDef, TensorInfo
+from tensorflow.core.protobuf.struct_pb2 import TypeSpecProto
+
+from keyed_estimator.core.signature import Layout, Shape, Signature, Tensor
+from keyed_estimator.savedmodel import proto
+from keyed_estimator.savedmodel.features import parsed_features
+from keyed_estimator.savedmodel.graph import Graph
+
+_METHODS = {f"tensorflow/serving/{name}": name for name in ("predict", "classify", "regress")}
+
+
+def read_signatures(export_dir: str, tags: Sequence[str] | None = None) -> dict[str, Signature]:
+    """Describes each signature of a SavedModel, from its protocol buffer alone.
+
+    Args:
+        export_dir: The SavedModel's own folder, as `find_model` returns it.
+        tags: Of the meta graph. None means `serve`, else the only one.
+    """
+    saved_model = proto.read_saved_model(export_dir)
+    return signatures_of(proto.choose_meta_graph(saved_model, tags, export_dir))
+
+
+def signatures_of(meta_graph: MetaGraphDef) -> dict[str, Signature]:
+    """Describes each signature of a meta graph, with the features that it parses."""
+    graph = Graph(meta_graph.graph_def)
+    signatures = {}
+    for name, signature_def in proto.signature_defs(meta_graph).items():
+        signature = from_signature_def(name, signature_def)
+        inputs = {n: t.tensor_name for n, t in signature.inputs.items() if t.tensor_name}
+        takes_text = any(tensor.dtype == "string" for tensor in signature.inputs.values())
+        if takes_text and (
+            parsed := parsed_features(graph, inputs, all_tensor_names(signature_def.outputs))
+        ):
+            signature = dataclasses.replace(signature, example_input=parsed[0], features=parsed[1])
+        signatures[name] = signature
+    return signatures
+
+
+def from_signature_def(name: str, signature_def: SignatureDef) -> Signature:
+    """Describes a signature without its graph, so `example_input` and `features` are None."""
+    return Signature(
+        name=name,
+        method=_METHODS.get(signature_def.method_name, signature_def.method_name),
+        inputs={n: _tensor(signature_def.inputs[n]) for n in sorted(signature_def.inputs)},
+        outputs={n: _tensor(signature_def.outputs[n]) for n in sorted(signature_def.outputs)},
+    )
+
+
+def tensor_names(info: TensorInfo) -> list[str]:
+    """The tensors behind an input or output, in the order of `Sparse`'s or `Ragged`'s fields."""
+    if info.HasField("coo_sparse"):
+        parts = info.coo_sparse
+        return [parts.indices_tensor_name, parts.values_tensor_name, parts.dense_shape_tensor_name]
+    if info.HasField("composite_tensor"):
+        return [component.name for component in info.composite_tensor.components]
+    return [info.name]
+
+
+def all_tensor_names(infos: Mapping[str, TensorInfo]) -> list[str]:
+    """The tensors behind all of a signature's inputs, or all of its outputs."""
+    return [tensor for name in sorted(infos) for tensor in tensor_names(infos[name])]
+
+
+def _tensor(info: TensorInfo) -> Tensor:
+    if info.HasField("coo_sparse"):
+        return Tensor(_dtype(info.dtype), _shape(info.tensor_shape), layout="sparse")
+    if info.HasField("composite_tensor"):
+        spec = info.composite_tensor.type_spec
+        layout: Layout = (
+            "sparse" if spec.type_spec_class == TypeSpecProto.SPARSE_TENSOR_SPEC else "ragged"
+        )
+        if spec.type_spec_class != TypeSpecProto.RAGGED_TENSOR_SPEC and layout == "ragged":
+            return Tensor("variant", None, layout=layout)  # An extension type: opaque.
+        shape, dtype = spec.type_state.tuple_value.values[:2]
+        return Tensor(
+            _dtype(dtype.tensor_dtype_value), _shape(shape.tensor_shape_value), layout=layout
+        )
+    # Hand-built signatures often leave the shape out, which is not to say "scalar".
+    declared = _shape(info.tensor_shape) if info.HasField("tensor_shape") else None
+    return Tensor(_dtype(info.dtype), declared, info.name)
+
+
+def _dtype(enum: int) -> str:
+    try:
+        return tf.as_dtype(enum).base_dtype.name
+    except TypeError:
+        return "invalid"
+
+
+def _shape(shape: TensorShapeProto) -> Shape | None:
+    if shape.unknown_rank:
+        return None
+    return tuple(None if dim.size < 0 else dim.size for dim in shape.dim)
