@@ -1,0 +1,85 @@
+"""Serve models over TensorFlow Serving's REST and gRPC protocols, with its flag names."""
+
+import argparse
+import dataclasses
+import gc
+import logging
+import signal
+import sys
+import threading
+from typing import Any
+
+from keyed_estimator.cli.arguments import add_names
+from keyed_estimator.serving.settings import Settings
+
+_log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    for setting in dataclasses.fields(Settings):
+        flag, default = f"--{setting.name}", setting.default
+        metavar, help = setting.metadata["metavar"], setting.metadata["help"]
+        if isinstance(default, tuple):
+            add_names(parser, flag, f"{help} (default: {','.join(default)})", metavar=metavar)
+            continue
+        options: dict[str, Any] = {"metavar": metavar, "default": default}
+        if isinstance(default, bool):
+            # TensorFlow Serving takes both `--flag` and `--flag=false`.
+            options.update(type=_boolean, nargs="?", const=True, metavar="true|false")
+        elif default is not None:
+            options.update(type=_port if metavar == "PORT" else type(default))
+        shown = "" if default is None else f" (default: {str(default).lower()})"
+        parser.add_argument(flag, help=help + shown, **options)
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = {
+        setting.name: getattr(args, setting.name) for setting in dataclasses.fields(Settings)
+    }
+    settings["saved_model_tags"] = args.saved_model_tags or Settings.saved_model_tags
+    Settings(**settings)  # A wrong flag need not wait for TensorFlow to load.
+
+    from keyed_estimator.serving.server import Server
+
+    with Server(**settings) as server:
+        stopping = threading.Event()
+        for number in signal.SIGTERM, signal.SIGINT:
+            signal.signal(number, lambda *_: stopping.set())
+        _favour_latency()
+        for name in server.model_names:
+            if server.rest_api_port:
+                print(server.rest_url(name))
+            if server.port:
+                print(server.grpc_url(name))
+        sys.stdout.flush()
+        _log.info("Ready. Stop with Ctrl-C or SIGTERM.")
+        # A signal that another thread receives does not end a wait that has no timeout.
+        while not stopping.wait(0.2):
+            pass
+        for number in signal.SIGTERM, signal.SIGINT:
+            signal.signal(number, signal.SIG_DFL)
+        _log.info("Finishing the requests under way. A second signal stops at once.")
+    return 0
+
+
+def _favour_latency() -> None:
+    """Tunes the whole interpreter, which is for a command to do and not for the library."""
+    # Otherwise the objects of one large request set off collections that scan all of TensorFlow.
+    gc.freeze()
+    # A small request changes threads several times, and each time waits this long for a busy one.
+    sys.setswitchinterval(0.0005)
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() not in ("true", "false", "1", "0"):
+        raise argparse.ArgumentTypeError(f"{text!r} is neither true nor false")
+    return text.lower() in ("true", "1")
+
+
+def _port(text: str) -> int | None:
+    """From TensorFlow Serving's spelling, where 0 is off, to that of sockets."""
+    if text == "auto":
+        return 0
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a number nor 'auto'")
+    return int(text) or None
