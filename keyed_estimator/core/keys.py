@@ -31,3 +31,8 @@ def as_names(names: str | Iterable[str] | None, argument: str) -> tuple[str, ...
         if listed.count(name) > 1:
             raise UsageError(f"{argument} names {name!r} twice. Give each name once.")
     return listed
+
+
+def is_binary_name(name: str) -> bool:
+    """Whether a column holds bytes and not text, by TensorFlow Serving's rule for names."""
+    return name.endswith("_bytes")

@@ -1,0 +1,119 @@
+"""Small operations on Arrow arrays that Arrow lacks."""
+
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+
+def is_list(type_: pa.DataType) -> bool:
+    """Whether this is any of Arrow's list types."""
+    types = pa.types
+    return types.is_list(type_) or types.is_large_list(type_) or types.is_fixed_size_list(type_)
+
+
+def is_text(type_: pa.DataType) -> bool:
+    """Whether this is any of Arrow's string types."""
+    return type_ in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def is_bytes(type_: pa.DataType) -> bool:
+    """Whether this is any of Arrow's binary types."""
+    variable = type_ in (pa.binary(), pa.large_binary(), pa.binary_view())
+    return variable or pa.types.is_fixed_size_binary(type_)
+
+
+def leaf_type(type_: pa.DataType) -> pa.DataType:
+    """The type inside any number of lists."""
+    return leaf_type(type_.value_type) if is_list(type_) else type_
+
+
+def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """The same values in one piece, with no dictionary, view or fixed-size list at the top."""
+    if isinstance(column, pa.ChunkedArray):
+        column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    if is_text(column.type):
+        return column.cast(pa.string())
+    if column.type in (pa.large_binary(), pa.binary_view()):
+        return column.cast(pa.binary())
+    if is_list(column.type):
+        return column.cast(pa.list_(column.type.value_type))
+    return column
+
+
+def mask(flags: pa.Array) -> np.ndarray:
+    """A boolean array as numpy, with null as false."""
+    return (flags.fill_null(False) if flags.null_count else flags).to_numpy(zero_copy_only=False)
+
+
+def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    """Where each of some consecutive runs starts, and where the last one ends."""
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def list_offsets(column: pa.Array) -> np.ndarray:
+    """The offsets of a list array's rows in `column.flatten()`. A null row is empty."""
+    return offsets_of(pc.list_value_length(column).fill_null(0).to_numpy())
+
+
+def owners(offsets: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """The runs in which `positions` fall."""
+    return np.searchsorted(offsets, positions, side="right") - 1
+
+
+def map_leaves(
+    column: pa.Array, convert: Callable[[pa.Array], tuple[pa.Array, np.ndarray]]
+) -> tuple[pa.Array, np.ndarray]:
+    """Converts the values inside a column's lists and structs.
+
+    `convert` gives the new values and the positions of those it refuses. So does this function,
+    with positions that count the column's rows.
+    """
+    nulls = column.is_null() if column.null_count else None
+    if pa.types.is_struct(column.type) and column.type.num_fields:
+        fields, refusals = zip(*(map_leaves(f, convert) for f in column.flatten()), strict=True)
+        struct = pa.StructArray.from_arrays(fields, names=column.type.names, mask=nulls)
+        return struct, np.concatenate(refusals)
+    if not is_list(column.type):
+        return convert(column)
+    values, refused = map_leaves(column.flatten(), convert)
+    if pa.types.is_fixed_size_list(column.type) and column.type.list_size and nulls is None:
+        width = column.type.list_size
+        return pa.FixedSizeListArray.from_arrays(values, width), refused // width
+    offsets = list_offsets(column)
+    lists = pa.ListArray.from_arrays(offsets.astype(np.int32), values, mask=nulls)
+    return lists, owners(offsets, refused)
+
+
+NONE = np.zeros(0, np.int64)
+
+
+def as_text(values: pa.Array) -> tuple[pa.Array, np.ndarray]:
+    """Bytes as text, and the positions of those that are not UTF-8, which become null."""
+    if not is_bytes(values.type):
+        return values, NONE
+    try:
+        return values.cast(pa.binary()).cast(pa.string()), NONE
+    except pa.ArrowInvalid:
+        decoded = [text_or_bytes(value) for value in values.to_pylist()]
+        refused = np.array([isinstance(value, bytes) for value in decoded])
+        return pa.array(decoded, pa.string(), mask=refused), np.flatnonzero(refused)
+
+
+def text_or_bytes(value: bytes | None) -> str | bytes | None:
+    """The value as text, if it is UTF-8."""
+    try:
+        return None if value is None else value.decode()
+    except UnicodeDecodeError:
+        return value
+
+
+def as_objects(values: pa.Array) -> np.ndarray:
+    """Bytes as the object array that TensorFlow takes. Equal values share one Python object."""
+    encoded = values.dictionary_encode()
+    return encoded.dictionary.to_numpy(zero_copy_only=False).take(encoded.indices.to_numpy())

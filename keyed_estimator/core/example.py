@@ -1,0 +1,104 @@
+"""Serializes columns as tf.Examples, a whole batch at a time.
+
+On the wire an Example is a run of entries, each a header and then a feature's values. For one
+feature the header depends on nothing but the length of those values. So headers are built once
+for each length that occurs, and Arrow joins the pieces.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import lru_cache, partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from keyed_estimator.core.arrays import offsets_of
+from keyed_estimator.core.nested import Nested
+
+# Field numbers in tf.train.Feature.
+_BYTES_LIST, _FLOAT_LIST, _INT64_LIST = 1, 2, 3
+
+
+def encode_examples(features: Mapping[str, Nested], size: int) -> pa.Array:
+    """Returns `size` serialized Examples. Nested lists are flattened, and missing rows left out.
+
+    Each feature's values are bytes, float32 or int64.
+    """
+    pieces = [piece for name, values in features.items() for piece in _entry(name, values)]
+    body = _join(*pieces) if pieces else pa.array([b""] * size, pa.binary())
+    return _delimited(body)
+
+
+def _entry(name: str, feature: Nested) -> tuple[pa.Array, pa.Array]:
+    """The header and the values of one feature, for each row."""
+    values, bounds = feature.values, feature.row_offsets()
+    if isinstance(values, pa.Array):
+        kind, packed = _BYTES_LIST, not feature.offsets
+        payload = values if packed else _regrouped(_delimited(values), bounds)
+    elif values.dtype == np.float32:
+        kind, packed = _FLOAT_LIST, True
+        payload = _binary(values.astype("<f4"), bounds * 4)
+    else:
+        kind, packed = _INT64_LIST, True
+        data, offsets = _varints(values)
+        payload = _binary(data, offsets[bounds])
+    header = _by_length(payload, partial(_header, name, kind, packed))
+    if feature.missing.any():
+        return pc.if_else(feature.missing, b"", header), pc.if_else(feature.missing, b"", payload)
+    return header, payload
+
+
+@lru_cache(maxsize=65536)
+def _header(name: str, kind: int, packed: bool, length: int) -> bytes:
+    """All of a map entry that comes before its `length` bytes of values."""
+    # An empty packed field would be an empty run of numbers, which TensorFlow's parser misreads.
+    head = _tag(1, length) if packed and (length or kind == _BYTES_LIST) else b""
+    head = _tag(kind, len(head) + length) + head
+    key = name.encode()
+    head = _tag(1, len(key)) + key + _tag(2, len(head) + length) + head
+    return _tag(1, len(head) + length) + head
+
+
+def _tag(field: int, length: int) -> bytes:
+    """The start of a length-delimited field."""
+    tag = bytearray([field << 3 | 2])
+    while length > 127:
+        tag.append(length & 127 | 128)
+        length >>= 7
+    return bytes([*tag, length])
+
+
+def _delimited(values: pa.Array) -> pa.Array:
+    """Each value as field 1 of a message."""
+    return _join(_by_length(values, partial(_tag, 1)), values)
+
+
+def _by_length(values: pa.Array, build: Callable[[int], bytes]) -> pa.Array:
+    lengths = pc.binary_length(values).dictionary_encode()
+    built = [build(length) for length in lengths.dictionary.to_pylist()]
+    return pa.array(built, pa.binary()).take(lengths.indices)
+
+
+def _varints(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The numbers as varints, end to end, and the offset of each."""
+    unsigned = numbers.astype(np.int64).view(np.uint64)
+    width = max(1, -(-int(unsigned.max(initial=0)).bit_length() // 7))
+    rest = unsigned[:, None] >> (np.arange(width, dtype=np.uint64) * np.uint64(7))
+    digits = (rest & np.uint64(127)).astype(np.uint8)
+    digits[rest > 127] |= 128
+    used = rest > 0
+    used[:, 0] = True
+    return digits[used], offsets_of(used.sum(axis=1))
+
+
+def _regrouped(values: pa.Array, bounds: np.ndarray) -> pa.Array:
+    return pc.binary_join(pa.ListArray.from_arrays(bounds.astype(np.int32), values), b"")
+
+
+def _binary(data: np.ndarray, offsets: np.ndarray) -> pa.Array:
+    buffers = [None, pa.py_buffer(offsets.astype(np.int32)), pa.py_buffer(data)]
+    return pa.Array.from_buffers(pa.binary(), len(offsets) - 1, buffers)
+
+
+def _join(*pieces: pa.Array) -> pa.Array:
+    return pc.binary_join_element_wise(*pieces, b"")

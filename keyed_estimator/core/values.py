@@ -1,0 +1,111 @@
+"""Python values, and their way into and out of Arrow columns.
+
+An Arrow column has one type, but a field of JSON or of dicts may hold `1` in one row and `"1"` in
+the next. Such a column is carried as JSON text, so that no value is converted on the way.
+"""
+
+import base64
+import datetime
+import json
+import math
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+JSON = pa.json_()
+MAX_DEPTH = 64
+TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels"
+CONVERSION_ERRORS = (pa.ArrowException, TypeError, ValueError, OverflowError)
+
+
+def to_json(value: Any) -> str:
+    """JSON text that keeps every digit. Bytes are `{"b64": ...}`; NaN is bare, as Python has it."""
+    match value:
+        case str():
+            return json.dumps(value, ensure_ascii=not is_encodable(value))
+        case None | bool() | int() | float():
+            return json.dumps(value)
+        case Decimal():
+            return str(value)
+        case bytes():
+            return f'{{"b64":"{base64.b64encode(value).decode()}"}}'
+        case Mapping():
+            return "{" + ",".join(f"{to_json(str(k))}:{to_json(v)}" for k, v in value.items()) + "}"
+        case list() | tuple():
+            return "[" + ",".join(map(to_json, value)) + "]"
+        case datetime.date() | datetime.time():
+            return to_json(value.isoformat())
+    return to_json(value.tolist() if hasattr(value, "tolist") else str(value))
+
+
+def from_json(text: str) -> Any:
+    """Reads JSON, with fractions as Decimal, so that `to_json` writes the same digits."""
+    return json.loads(text, parse_float=Decimal)
+
+
+def is_encodable(text: str) -> bool:
+    """Whether UTF-8 can hold the text, which it cannot if that has half a surrogate pair."""
+    return text.isascii() or not any("\ud800" <= character <= "\udfff" for character in text)
+
+
+def unwrap_b64(value: Any) -> Any:
+    """The bytes that `{"b64": ...}` stands for; any other value as it is.
+
+    Raises:
+        ValueError: The text is not base64, in either of its alphabets.
+    """
+    if not (isinstance(value, dict) and list(value) == ["b64"] and isinstance(value["b64"], str)):
+        return value
+    text = "".join(value["b64"].split())
+    return base64.b64decode(text + "=" * (-len(text) % 4), altchars=b"-_", validate=True)
+
+
+def json_column(values: Sequence[Any]) -> pa.Array:
+    """Any values as a column of JSON text."""
+    texts = pa.array([None if value is None else to_json(value) for value in values], pa.string())
+    return pa.ExtensionArray.from_storage(JSON, texts)
+
+
+def column_of(values: Sequence[Any]) -> pa.Array:
+    """Python values as a column: typed if they are all of one kind, else JSON text."""
+    values = [_native(value) for value in values]
+    kinds = {type(value) for value in values} - {type(None)}
+    if len(kinds) <= 1 and not kinds & {dict, Decimal}:
+        try:
+            return pa.array(values)
+        except CONVERSION_ERRORS:
+            pass
+    return json_column(values)
+
+
+def _native(value: Any) -> Any:
+    if type(value) in (str, int, float):
+        return value
+    if hasattr(value, "numpy"):
+        value = value.numpy()
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+
+
+def values_of(column: pa.Array) -> list[Any]:
+    """A column's values in Python, whether it is typed or JSON text."""
+    if column.type != JSON:
+        return column.to_pylist()
+    return [None if text is None else from_json(text) for text in column.to_pylist()]
+
+
+def is_empty(value: Any) -> bool:
+    """Whether a value cannot serve as a key."""
+    if isinstance(value, float):
+        return math.isnan(value)
+    return value is None or (isinstance(value, str | bytes) and not value.strip())
+
+
+def shown(value: Any) -> str:
+    """A value, cut short for a message."""
+    if isinstance(value, bytes):
+        value = value[:200].decode(errors="backslashreplace")
+    text = repr(value) if isinstance(value, str) else to_json(value)
+    return text if len(text) <= 60 else text[:57] + "..."
