@@ -1,5 +1,9 @@
 """TensorFlow's private names, and what differs between its versions. Nothing else imports them."""
 
+import copy
+import inspect
+import sys
+import types
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -8,6 +12,68 @@ import tensorflow as tf
 from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.eager import context
 from tensorflow.python.framework import op_def_registry
+from tensorflow.python.util import function_utils
+
+from keyed_estimator.core.errors import UsageError
+
+ModelFn = Callable[..., Any]
+
+
+def has_estimator() -> bool:
+    """Whether this TensorFlow still has `tf.estimator`."""
+    return hasattr(tf, "estimator")
+
+
+def require_estimator(what: str) -> None:
+    """Raises an error that offers both ways out, where `tf.estimator` is gone."""
+    if not has_estimator():
+        raise UsageError(
+            f"{what} needs tf.estimator, which TensorFlow {tf.__version__} does not have. Install "
+            "TensorFlow 2.15 with `pip install 'keyed-estimator[estimator]'`, or export the model "
+            "without a key and run `keyed-estimator add-key` on the export."
+        )
+
+
+def head_base() -> type:
+    """`tf.estimator.Head`, or a stand-in that lets a subclass be defined without it."""
+    return tf.estimator.Head if has_estimator() else object
+
+
+def is_multi_head_train_op_fn(train_op_fn: object) -> bool:
+    """Whether this is what `MultiHead` passes to its children: their only sign of it."""
+    from tensorflow_estimator.python.estimator.head import multi_head
+
+    return train_op_fn is multi_head._no_op_train_fn
+
+
+def with_model_fn(estimator: Any, wrap: Callable[[ModelFn], ModelFn]) -> Any:
+    """Returns a copy of an estimator, of the same class, whose `model_fn` has been wrapped."""
+
+    def wrapped(model_fn: ModelFn) -> ModelFn:
+        # An Estimator passes a model_fn only the arguments that it declares.
+        wrapper, kind = wrap(model_fn), inspect.Parameter.POSITIONAL_OR_KEYWORD
+        declared = [inspect.Parameter(name, kind) for name in function_utils.fn_args(model_fn)]
+        wrapper.__signature__ = inspect.Signature(declared)  # type: ignore[attr-defined]
+        return wrapper
+
+    clone = copy.copy(estimator)
+    clone._model_fn = wrapped(estimator._model_fn)
+    if hasattr(estimator, "_create_model_fn"):
+        # AdaNet ignores its own model_fn, and makes a new one for each call.
+        create = estimator._create_model_fn.__func__
+        clone._create_model_fn = types.MethodType(
+            lambda self, *args, **kwargs: wrapped(create(self, *args, **kwargs)), clone
+        )
+    return clone
+
+
+def restore_tracking_module() -> None:
+    """Makes `graph_view` importable from `tensorflow.python.training.tracking`, its old home."""
+    from tensorflow.python.checkpoint import graph_view
+
+    module = types.ModuleType("tensorflow.python.training.tracking")
+    vars(module)["graph_view"] = graph_view
+    sys.modules.setdefault(module.__name__, module)
 
 
 def session_callable(

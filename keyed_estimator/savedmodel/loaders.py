@@ -11,8 +11,8 @@ from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 from keyed_estimator import _tf_compat
 from keyed_estimator.core.errors import GraphError, ModelError
 from keyed_estimator.core.signature import Signature
+from keyed_estimator.graph.walk import canonical
 from keyed_estimator.savedmodel import failures
-from keyed_estimator.savedmodel.graph import canonical
 from keyed_estimator.savedmodel.signatures import tensor_names
 
 # A dense tensor is one array; a sparse or ragged one is several, in the order of `tensor_names`.

@@ -9,9 +9,9 @@ from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, SignatureDef, 
 from tensorflow.core.protobuf.struct_pb2 import TypeSpecProto
 
 from keyed_estimator.core.signature import Layout, Shape, Signature, Tensor
+from keyed_estimator.graph.features import parsed_features
+from keyed_estimator.graph.walk import Graph
 from keyed_estimator.savedmodel import proto
-from keyed_estimator.savedmodel.features import parsed_features
-from keyed_estimator.savedmodel.graph import Graph
 
 _METHODS = {f"tensorflow/serving/{name}": name for name in ("predict", "classify", "regress")}
 

@@ -6,7 +6,7 @@ import tensorflow as tf
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from keyed_estimator.core.signature import Feature
-from keyed_estimator.savedmodel.graph import Graph, Scope, canonical
+from keyed_estimator.graph.walk import Graph, Scope, canonical
 
 _PARSERS = ("ParseExample", "ParseExampleV2", "ParseSingleExample")
 

@@ -1,0 +1,109 @@
+"""The ops that read, check and mark a key, for the wrappers and for `add-key` alike.
+
+All have been core ops since TensorFlow 1.0, and none needs control flow or a function, so a keyed
+model runs wherever its source does.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from keyed_estimator.core.errors import UsageError
+from keyed_estimator.core.keys import KEY_DTYPES, KEY_MARK
+from keyed_estimator.core.signature import Shape
+
+
+class Spec(NamedTuple):
+    """A tensor's dtype, and its shape with the batch dimension; None is an unknown rank."""
+
+    dtype: tf.DType
+    shape: Shape | None = (None,)
+
+
+def key_dtype(name: str, dtype: Any) -> tf.DType:
+    """Returns `dtype` as TensorFlow's, if a key may have it."""
+    try:
+        if tf.as_dtype(dtype).name in KEY_DTYPES:
+            return tf.as_dtype(dtype)
+    except TypeError:
+        pass
+    raise UsageError(
+        f"The key {name!r} cannot be of type {getattr(dtype, 'name', dtype)!r}. "
+        f"Use one of {', '.join(KEY_DTYPES)}."
+    )
+
+
+def parse_keys(serialized: tf.Tensor, specs: Mapping[str, Spec]) -> dict[str, tf.Tensor]:
+    """Reads keys from tf.Examples, and refuses an Example that lacks one.
+
+    The op is one of their own, so signatures that return no key go on working without it.
+    """
+    stored = [tf.string if spec.dtype == tf.string else tf.int64 for spec in specs.values()]
+    parsed = tf.raw_ops.ParseExample(
+        serialized=tf.reshape(serialized, [-1]),
+        names=tf.constant([], tf.string),
+        sparse_keys=[],
+        sparse_types=[],
+        dense_keys=list(specs),
+        dense_defaults=[tf.constant([], dtype) for dtype in stored],  # Empty means required.
+        dense_shapes=[(spec.shape or ())[1:] for spec in specs.values()],
+    )
+    return {
+        name: key if key.dtype == spec.dtype else _narrowed(name, key, spec.dtype)
+        for (name, spec), key in zip(specs.items(), parsed.dense_values, strict=True)
+    }
+
+
+def marked_key(name: str, key: tf.Tensor, witnesses: Sequence[tf.Tensor] = ()) -> tf.Tensor:
+    """Returns the key under the name that marks it, once it is known to have one entry a row.
+
+    Args:
+        name: For messages.
+        key: Its first dimension is the batch.
+        witnesses: Tensors whose first dimension may be the batch. A shape does not say which
+            really is, so the key has to match one of them. With none, nothing is checked.
+    """
+    checks = []
+    if witnesses:
+        keys, rows = _length(key), tf.concat([_length(tensor) for tensor in witnesses], axis=0)
+        message = [f"The key {name} needs one value for each row. Keys and rows:", keys, rows]
+        checks.append(
+            tf.raw_ops.Assert(condition=tf.reduce_any(tf.equal(keys, rows), 0), data=message)
+        )
+    with tf.control_dependencies(checks):
+        return tf.identity(key, name=KEY_MARK)
+
+
+def may_be_batched(shape: Shape | None) -> bool:
+    """Whether a tensor of this shape can have any number of rows."""
+    return shape is None or shape[:1] == (None,)
+
+
+def likeliest_batched(tensors: Mapping[Any, Spec]) -> list[Any]:
+    """Names the tensors that are the best evidence of the number of rows.
+
+    Among equals numbers come before text, which is dear to compute if nobody asked for it.
+    """
+
+    def evidence(name: Any) -> tuple[bool, ...]:
+        dtype, shape = tensors[name]
+        return bool(shape and shape[0] is None), shape is None, bool(shape), dtype != tf.string
+
+    best = max(map(evidence, tensors), default=None)
+    return [name for name in tensors if evidence(name) == best]
+
+
+def _length(tensor: tf.Tensor) -> tf.Tensor:
+    """The first dimension, as a vector of one. A scalar counts as one row."""
+    # Not tf.shape, which would fold a declared shape into a constant: nothing enforces one.
+    return tf.slice(tf.concat([tf.raw_ops.Shape(input=tensor), [1]], axis=0), [0], [1])
+
+
+def _narrowed(name: str, key: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """Casts a key, since an Example holds only int64. A bare cast would wrap round in silence."""
+    narrow = tf.cast(key, dtype)
+    fits = tf.reduce_all(tf.equal(tf.cast(narrow, key.dtype), key))
+    check = tf.raw_ops.Assert(condition=fits, data=[f"The key {name} does not fit {dtype.name}."])
+    with tf.control_dependencies([check]):
+        return tf.identity(narrow)
