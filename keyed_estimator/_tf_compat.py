@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.core.function.polymorphism import function_type
 from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.eager import context
 from tensorflow.python.framework import op_def_registry
@@ -96,3 +97,8 @@ def eager_mode() -> AbstractContextManager[None]:
 def is_registered(op: str) -> bool:
     """Whether this process knows the type of op."""
     return op_def_registry.get(op) is not None
+
+
+def parameter_name(name: str) -> str:
+    """What a loaded function calls an input, such as `user_id` for `user-id`. It sorts by this."""
+    return function_type.sanitize_arg_name(name)

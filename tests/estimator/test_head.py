@@ -192,7 +192,7 @@ def test_the_rest_of_the_interface_is_the_inner_heads():
     assert head.loss(CLASSES, logits, {}) == inner.loss(CLASSES, logits, {})
     assert head.predictions(logits).keys() == inner.predictions(logits).keys()
     updated = head.update_metrics(head.metrics(), {}, logits, CLASSES)
-    assert updated["accuracy/kind"].result() == pytest.approx(0.2)
+    assert updated["accuracy/kind"].result().numpy() == pytest.approx(0.2)
     assert KeyedHead(v1_head(), "id").create_loss.__name__ == "create_loss"
 
 

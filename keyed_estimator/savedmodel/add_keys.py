@@ -1,0 +1,126 @@
+"""Copies a SavedModel, with keys added to its signatures. It needs no model code."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+
+from keyed_estimator.core.errors import UsageError
+from keyed_estimator.savedmodel import proto
+from keyed_estimator.savedmodel.keying import folder, object_graph, plan, warmup
+from keyed_estimator.savedmodel.keying.changes import Change, change_of
+from keyed_estimator.savedmodel.keying.fragment import Fragment
+from keyed_estimator.savedmodel.keying.signature_def import keyed_signature_def
+from keyed_estimator.savedmodel.locate import PROTO_FILES, find_model
+from keyed_estimator.savedmodel.signatures import from_signature_def, signatures_of
+
+# The copy is another model, so it must not carry its source's identity.
+_FINGERPRINT_FILE = "fingerprint.pb"
+
+
+def add_keys(
+    model: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    keys: Mapping[str, Any] | str | Iterable[str],
+    *,
+    as_: str | None = None,
+    signature: str | None = None,
+    tags: Sequence[str] | None = None,
+) -> Path:
+    """Writes a copy of a SavedModel that returns each row's key beside its outputs.
+
+    Every Predict signature gains the keys. So does `serving_default`, which becomes Predict if it
+    was Classify or Regress, and is added if it was missing. A raw signature takes a key as one
+    more input, and a tf.Example signature reads it from the Example. Warm-up requests gain the
+    keys too. The source is only read, and the copy appears whole or not at all.
+
+    Args:
+        model: A SavedModel, a folder of versions, or a trainer's folder.
+        out: A new or empty local folder. From a folder of versions, the copy is `out/VERSION`.
+        keys: Such as `"id"`, `["store", "day:int32"]` or `{"id": tf.int64}`. With no dtype, a key
+            has the one that the model already reads it as, or else is a string.
+        as_: Leaves every signature as it is, and adds one keyed copy under this name.
+        signature: The one that `as_` copies. None means the default signature.
+        tags: Of the one meta graph to key. None means all those tagged `serve`, or if there is
+            none, all that have a signature to key.
+
+    Returns:
+        The folder of the new SavedModel.
+
+    Raises:
+        UsageError: A key clashes with an output or an input's dtype, or `out` is in use.
+        ModelError: The source is damaged, or the copy cannot be written.
+    """
+    return write_keyed_copy(model, out, keys, as_=as_, signature=signature, tags=tags)[0]
+
+
+def write_keyed_copy(
+    model: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    keys: Mapping[str, Any] | str | Iterable[str],
+    *,
+    as_: str | None,
+    signature: str | None,
+    tags: Sequence[str] | None,
+) -> tuple[Path, list[Change]]:
+    """Does as `add_keys`, and also says what the copy changes for its callers."""
+    dtypes = plan.key_dtypes(keys)
+    if as_ is None and signature is not None:
+        raise UsageError("--signature says which signature --as copies. Pass --as NAME too.")
+    if as_ is not None and (not as_ or as_.startswith("__")):
+        raise UsageError(f"--as takes a name for the new signature, such as keyed, not {as_!r}.")
+    export_dir = find_model(model)
+    target = folder.destination(os.fspath(model), export_dir, os.fspath(out))
+
+    saved_model = proto.read_saved_model(export_dir)
+    edits: dict[str, plan.Edit] = {}
+    for meta_graph in _meta_graphs_to_key(saved_model, tags, export_dir):
+        signatures = signatures_of(meta_graph)
+        if as_ is None:
+            planned = plan.plan_in_place(signatures, dtypes, export_dir)
+        else:
+            planned = plan.plan_copy(signatures, dtypes, export_dir, signature, as_)
+        _apply(meta_graph, planned)
+        edits = {edit.name: edit for edit in planned} | edits
+
+    with folder.staged(target) as staging:
+        folder.copy_contents(export_dir, staging, skip=(*PROTO_FILES, _FINGERPRINT_FILE))
+        (staging / PROTO_FILES[0]).write_bytes(saved_model.SerializeToString(deterministic=True))
+        if as_ is None and (staging / warmup.WARMUP_FILE).exists():
+            warmup.rewrite_warmup(str(staging / warmup.WARMUP_FILE), list(edits.values()))
+    return target, [change_of(edits[name]) for name in sorted(edits)]
+
+
+def _meta_graphs_to_key(
+    saved_model: SavedModel, tags: Sequence[str] | None, export_dir: str
+) -> list[MetaGraphDef]:
+    """The meta graphs to key, with the plain `serve` one first."""
+    if tags is not None:
+        return [proto.choose_meta_graph(saved_model, tags, export_dir)]
+    graphs = [
+        graph
+        for graph in sorted(saved_model.meta_graphs, key=lambda g: len(proto.tags_of(g)))
+        if any(plan.has_rows(from_signature_def(*s)) for s in proto.signature_defs(graph).items())
+    ]
+    if not graphs:
+        raise UsageError(
+            f"{export_dir} has no signature that takes rows, so there is nothing to key. Save it "
+            "again with one: tf.saved_model.save(model, DIR, signatures=...)."
+        )
+    return [graph for graph in graphs if "serve" in proto.tags_of(graph)] or graphs
+
+
+def _apply(meta_graph: MetaGraphDef, edits: Sequence[plan.Edit]) -> None:
+    # Two edits may share a source, so none is stored until all are built.
+    built = []
+    for edit in edits:
+        fragment = Fragment(edit)
+        signature_def = keyed_signature_def(meta_graph, edit, fragment)
+        built.append((edit, signature_def, object_graph.keyed_function(meta_graph, edit, fragment)))
+    for edit, signature_def, function in built:
+        meta_graph.signature_def[edit.name].CopyFrom(signature_def)
+        if function is not None:
+            object_graph.set_signature(meta_graph.object_graph_def, edit.name, function)

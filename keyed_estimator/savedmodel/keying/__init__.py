@@ -1,0 +1,1 @@
+"""The steps of `add_keys`: plan, edit the graph and the objects, rewrite warm-up, copy."""

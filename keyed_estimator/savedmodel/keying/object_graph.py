@@ -1,0 +1,175 @@
+"""Adds a keyed signature as `tf.saved_model.load` sees it.
+
+For a TF2 export that loader ignores the SignatureDefs, and follows the object graph from the root
+to `signatures` to a function. So the keyed signature needs a function of its own, which calls the
+source's and adds the keys. Its arguments are the inputs in order of name and then the captured
+variables; its results are the outputs in order of name.
+"""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+from tensorflow.core.framework.function_pb2 import FunctionDef
+from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, SignatureDef
+from tensorflow.core.protobuf.saved_object_graph_pb2 import SavedObject, SavedObjectGraph
+from tensorflow.core.protobuf.struct_pb2 import StructuredValue
+
+from keyed_estimator import _tf_compat
+from keyed_estimator.core.errors import ModelError, UsageError
+from keyed_estimator.graph.key_ops import Spec
+from keyed_estimator.savedmodel.keying.fragment import Fragment, Port
+from keyed_estimator.savedmodel.keying.plan import Edit
+from keyed_estimator.savedmodel.signatures import tensor_names
+
+
+class _Argument(NamedTuple):
+    """An input of the keyed function. `position` is its place in the source's; a key has none."""
+
+    name: str
+    keyword: str
+    position: int | None
+
+
+def keyed_function(meta_graph: MetaGraphDef, edit: Edit, fragment: Fragment) -> int | None:
+    """Adds the keyed function and returns its node, or None if the source is no such function."""
+    objects = meta_graph.object_graph_def
+    signatures = _signature_map(objects)
+    source_id = _child(signatures, edit.source.name) if signatures else None
+    if source_id is None:
+        return None
+    node = objects.nodes.add()
+    node.CopyFrom(objects.nodes[source_id])
+    bare = node.bare_concrete_function
+    functions = {f.signature.name: f for f in meta_graph.graph_def.library.function}
+    source = functions[bare.concrete_function_name]
+    name = next(n for i in itertools.count() if (n := f"__inference_keyed_{i}") not in functions)
+
+    concrete = objects.concrete_functions[name]
+    concrete.CopyFrom(objects.concrete_functions[source.signature.name])
+    input_specs = concrete.canonicalized_input_signature.tuple_value.values[1].dict_value.fields
+    output_specs = concrete.output_signature.dict_value.fields
+    if len(input_specs) != len(edit.source.inputs) or set(output_specs) != set(edit.source.outputs):
+        raise ModelError(
+            f"The signature {edit.source.name!r} and its function disagree on their inputs or "
+            "outputs. Load the model with tf.saved_model.load, save it again, and key that copy."
+        )
+    arguments = _arguments(edit, input_specs, bare.argument_keywords)
+    for key, spec in edit.new_inputs.items():
+        input_specs[_tf_compat.parameter_name(key)].CopyFrom(_structured(key, spec))
+    for key, spec in edit.keys.items():
+        output_specs[key].CopyFrom(_structured(key, spec))
+
+    bare.concrete_function_name = name
+    bare.argument_keywords[:] = [argument.keyword for argument in arguments]
+    bare.allowed_positional_arguments = int(len(arguments) == 1)
+    bare.ClearField("function_spec")  # It would refuse the key. The loader can do without it.
+
+    function = meta_graph.graph_def.library.function.add()
+    function.signature.name = name
+    function.signature.is_stateful = True
+    ports = _declare_arguments(function, source, edit, arguments)
+    results = _call(function, source, meta_graph.signature_def[edit.source.name])
+    ports |= {("output", output): tensors[0][0] for output, tensors in results.items()}
+    key_nodes, keys = fragment.splice("keys", ports, in_function=True)
+    function.node_def.extend(key_nodes)
+    results |= {key: [(keys[key], spec.dtype.as_datatype_enum)] for key, spec in edit.keys.items()}
+    for index, (tensor, dtype) in enumerate(t for n in sorted(results) for t in results[n]):
+        result = function.signature.output_arg.add(name=f"keyed_output_{index}", type=dtype)
+        function.ret[result.name] = tensor
+    return len(objects.nodes) - 1
+
+
+def set_signature(objects: SavedObjectGraph, name: str, node_id: int) -> None:
+    """Makes `signatures[name]` the given function."""
+    signatures = _signature_map(objects)
+    assert signatures is not None
+    existing = [child for child in signatures.children if child.local_name == name]
+    (existing[0] if existing else signatures.children.add(local_name=name)).node_id = node_id
+
+
+def _signature_map(objects: SavedObjectGraph) -> SavedObject | None:
+    node_id = _child(objects.nodes[0], "signatures") if objects.nodes else None
+    return None if node_id is None else objects.nodes[node_id]
+
+
+def _child(node: SavedObject, name: str) -> int | None:
+    return next((child.node_id for child in node.children if child.local_name == name), None)
+
+
+def _arguments(
+    edit: Edit, specs: Mapping[str, StructuredValue], keywords: Sequence[str]
+) -> list[_Argument]:
+    """The source's inputs in their order, with each key where the loader will look for it."""
+    arguments = [
+        _Argument(name if name in edit.source.inputs else keyword, keyword, position)
+        for position, (name, keyword) in enumerate(zip(sorted(specs), keywords, strict=True))
+    ]
+    for key in edit.new_inputs:
+        parameters = [_tf_compat.parameter_name(argument.name) for argument in arguments]
+        parameter = _tf_compat.parameter_name(key)
+        if parameter in parameters:
+            raise UsageError(
+                f"In Python, TensorFlow cannot tell the key {key!r} from the input "
+                f"{arguments[parameters.index(parameter)].name!r}. Rename the key."
+            )
+        arguments.insert(sum(p < parameter for p in parameters), _Argument(key, key, None))
+    return arguments
+
+
+def _declare_arguments(
+    function: FunctionDef, source: FunctionDef, edit: Edit, arguments: Sequence[_Argument]
+) -> dict[Port, str]:
+    captured = range(len(edit.source.inputs), len(source.signature.input_arg))
+    shapes = source.attr["_input_shapes"].list.shape if "_input_shapes" in source.attr else None
+    ports: dict[Port, str] = {}
+    for index, (name, _, position) in enumerate([*arguments, *(("", "", p) for p in captured)]):
+        declared = function.signature.input_arg.add()
+        if position is None:
+            declared.name = f"{function.signature.name.strip('_')}_input_{index}"
+            declared.type = edit.keys[name].dtype.as_datatype_enum
+            shape = tf.TensorShape(edit.keys[name].shape).as_proto()
+            function.arg_attr[index].attr["_output_shapes"].list.shape.append(shape)
+            function.arg_attr[index].attr["_user_specified_name"].s = name.encode()
+        else:
+            declared.CopyFrom(source.signature.input_arg[position])
+            shape = shapes[position] if shapes else None
+            if position in source.arg_attr:
+                function.arg_attr[index].CopyFrom(source.arg_attr[position])
+        if shapes:
+            function.attr["_input_shapes"].list.shape.append(shape)
+        ports["input", name] = declared.name
+    return ports
+
+
+def _call(
+    function: FunctionDef, source: FunctionDef, signature_def: SignatureDef
+) -> dict[str, list[tuple[str, int]]]:
+    """Calls the source's function, and returns the tensors and dtypes behind each output."""
+    call = function.node_def.add(name="keys/source", op="StatefulPartitionedCall")
+    call.input.extend(argument.name for argument in source.signature.input_arg)
+    call.attr["f"].func.name = source.signature.name
+    call.attr["Tin"].list.type.extend(argument.type for argument in source.signature.input_arg)
+    call.attr["Tout"].list.type.extend(result.type for result in source.signature.output_arg)
+    for name in filter(lambda name: name.startswith("_Xla"), source.attr):
+        call.attr[name].CopyFrom(source.attr[name])
+
+    tensors = (
+        (f"{call.name}:output:{i}", dtype) for i, dtype in enumerate(call.attr["Tout"].list.type)
+    )
+    results = {}
+    for name, info in sorted(signature_def.outputs.items()):
+        results[name] = [next(tensors) for _ in tensor_names(info)]
+        # Shapes are not inferred through a call.
+        shape = info.tensor_shape if info.name else tf.TensorShape(None).as_proto()
+        call.attr["_output_shapes"].list.shape.extend([shape] * len(results[name]))
+    return results
+
+
+def _structured(name: str, spec: Spec) -> StructuredValue:
+    value = StructuredValue()
+    value.tensor_spec_value.name = name
+    value.tensor_spec_value.dtype = spec.dtype.as_datatype_enum
+    value.tensor_spec_value.shape.CopyFrom(tf.TensorShape(spec.shape).as_proto())
+    return value
