@@ -1,12 +1,14 @@
 """Serve models over TensorFlow Serving's REST and gRPC protocols, with its flag names."""
 
 import argparse
+import contextlib
 import dataclasses
 import gc
 import logging
 import signal
 import sys
-import threading
+import time
+from collections.abc import Iterator
 from typing import Any
 
 from keyed_estimator.cli.arguments import add_names
@@ -41,10 +43,7 @@ def run(args: argparse.Namespace) -> int:
 
     from keyed_estimator.serving.server import Server
 
-    with Server(**settings) as server:
-        stopping = threading.Event()
-        for number in signal.SIGTERM, signal.SIGINT:
-            signal.signal(number, lambda *_: stopping.set())
+    with _caught_signals() as signals, Server(**settings) as server:
         _favour_latency()
         for name in server.model_names:
             if server.rest_api_port:
@@ -53,13 +52,30 @@ def run(args: argparse.Namespace) -> int:
                 print(server.grpc_url(name))
         sys.stdout.flush()
         _log.info("Ready. Stop with Ctrl-C or SIGTERM.")
-        # A signal that another thread receives does not end a wait that has no timeout.
-        while not stopping.wait(0.2):
-            pass
-        for number in signal.SIGTERM, signal.SIGINT:
-            signal.signal(number, signal.SIG_DFL)
+        while not signals:
+            time.sleep(0.1)  # A signal that lands on another thread would not end a longer wait.
         _log.info("Finishing the requests under way. A second signal stops at once.")
     return 0
+
+
+@contextlib.contextmanager
+def _caught_signals() -> Iterator[list[int]]:
+    """The first SIGTERM or SIGINT goes into the list, and a second one ends the process."""
+    caught: list[int] = []
+
+    def handle(received: int, _: object) -> None:
+        caught.append(received)
+        for number in previous:
+            signal.signal(number, signal.SIG_DFL)
+
+    previous = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
+    for number in previous:
+        signal.signal(number, handle)
+    try:
+        yield caught
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
 
 
 def _favour_latency() -> None:

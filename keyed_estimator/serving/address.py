@@ -25,6 +25,14 @@ def is_url(model: object) -> bool:
     return isinstance(model, str) and _SCHEME.match(model) is not None
 
 
+def is_loopback(hostname: str) -> bool:
+    """Whether only this machine can be meant by the name or IP address."""
+    try:
+        return ipaddress.ip_address(hostname).is_loopback
+    except ValueError:
+        return hostname == "localhost"
+
+
 @dataclass(frozen=True)
 class Address:
     """A parsed URL. `str` gives it back.
@@ -83,11 +91,7 @@ class Address:
     @property
     def is_loopback(self) -> bool:
         """Whether the server is on this machine, where a proxy could not reach it."""
-        hostname = urlsplit(f"//{self.host}").hostname or ""
-        try:
-            return ipaddress.ip_address(hostname).is_loopback
-        except ValueError:
-            return hostname == "localhost"
+        return is_loopback(urlsplit(f"//{self.host}").hostname or "")
 
     def pinned(self, version: int | None) -> Self:
         """The same model at that version. None means whichever is highest."""

@@ -24,6 +24,8 @@ from keyed_estimator.serving.transport import Arrays, Credentials
 _TLS_FAULT = re.compile(
     "CERTIFICATE_VERIFY_FAILED|WRONG_VERSION_NUMBER|[Hh]ostname [Vv]erification"
 )
+# A server that dies during a call does not always show as UNAVAILABLE.
+_BROKEN_STREAM = re.compile("^Stream removed|RST_STREAM")
 
 
 class GrpcTransport:
@@ -103,6 +105,8 @@ class GrpcTransport:
             if status == "UNAVAILABLE" and _TLS_FAULT.search(details):
                 raise transport.untrusted(address, details) from error
             if status == "UNAVAILABLE" and details.startswith("failed to connect"):
+                raise transport.unreachable(address, details) from error
+            if _BROKEN_STREAM.search(details) and status in ("UNKNOWN", "INTERNAL"):
                 raise transport.unreachable(address, details) from error
             sent_rows = isinstance(request, PredictRequest)
             raise transport.failure(address, status, details, sent_rows=sent_rows) from error

@@ -91,11 +91,21 @@ def write_tensor(tensor: TensorProto, array: np.ndarray, *, packed: bool = False
     if name != "string" and (packed or (name not in _FIELDS and array.itemsize != 2)):
         tensor.tensor_content = flat.tobytes()
         return
+    if name in ("float32", "float64"):
+        # On the wire a list of floats is the array's own bytes, so no Python float is needed.
+        number = TensorProto.DESCRIPTOR.fields_by_name[_FIELDS[name]].number
+        tensor.MergeFromString(_varint(number << 3 | 2) + _varint(flat.nbytes) + flat.tobytes())
+        return
     if name not in _FIELDS:  # float16 and bfloat16 travel as their bits.
         flat = flat.view(np.uint16)
     field = getattr(tensor, _FIELDS.get(name, "half_val"))
     for start in range(0, len(flat), _CHUNK):
         field.extend(flat[start : start + _CHUNK].tolist())
+
+
+def _varint(number: int) -> bytes:
+    low, rest = number & 0x7F, number >> 7
+    return bytes([low | 0x80]) + _varint(rest) if rest else bytes([low])
 
 
 def _filler_bytes(values: list[Any], count: int, dtype: tf.DType) -> int:

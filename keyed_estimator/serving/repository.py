@@ -160,10 +160,7 @@ class Repository:
         name, files = model.config.name, _list_files(path)
         self._set_state(model, version, State("LOADING"))
         try:
-            settings = self._settings
-            loaded = load(
-                path, tags=settings.saved_model_tags, warm_up=settings.enable_model_warmup
-            )
+            loaded = load(path, self._settings)
         except Exception as error:  # Whatever a broken export raises, the others must go on.
             retries = model.failures[version].retries + 1 if version in model.failures else 0
             model.failures[version] = _Failure(files, retries, time.monotonic())
@@ -197,9 +194,9 @@ class Repository:
 
 def _located(config: ModelConfig, *, any_label: bool) -> ModelConfig:
     """Follows a trainer's folder down to its versions, and refuses one with nothing to serve."""
-    export = find_model(config.base_path)
     base_path = config.base_path.rstrip("/") or config.base_path
-    if export != base_path:
+    if not any(map(is_saved_model, _versions(base_path).values())):
+        export = find_model(base_path)
         parent, leaf = os.path.split(export)
         base_path = parent if leaf.isdecimal() else export
     versions = _versions(base_path)

@@ -42,6 +42,8 @@ _CORS_HEADERS = {
 _SMALL_BYTES = 16 << 10
 # The bodies in memory at one time may add up to this many of the largest size.
 _LARGEST_BODIES = 8
+# A caller that does not read its reply loses it after this long.
+_SEND_SECONDS = 60
 
 
 class RestServer:
@@ -86,7 +88,7 @@ class RestServer:
             access_log=None,
             auto_decompress=False,  # `_inflate` does it, within the limit.
             handler_cancellation=True,  # Work whose caller has left is dropped.
-            shutdown_timeout=1.0,
+            shutdown_timeout=0.1,  # `_drain` has waited by then.
         )
         await self._runner.setup()
         await web.TCPSite(self._runner, host, port, backlog=1024).start()
@@ -126,21 +128,38 @@ class _Handler:
             return web.Response(status=404, text="Not Found\n")
         self._pending[id(request)] = 0
         try:
-            status, body = 200, await self._answer(request)
-        except Refusal as refusal:
-            status = 413 if isinstance(refusal, TooLarge) else HTTP_CODES.get(refusal.status, 500)
-            body = json.dumps({"error": str(refusal)}).encode()
+            reply = await self._reply(request)
+            await self._send(request, reply)
+            return reply
         finally:
             self._pending_bytes -= self._pending.pop(id(request))
             if not self._pending:
                 self._idle.set()
+
+    async def _reply(self, request: web.Request) -> web.Response:
+        try:
+            status, body = 200, await self._answer(request)
+        except Refusal as refusal:
+            status = 413 if isinstance(refusal, TooLarge) else HTTP_CODES.get(refusal.status, 500)
+            body = json.dumps({"error": str(refusal)}).encode()
         headers = _CORS_HEADERS if self._settings.rest_api_enable_cors_support else None
-        reply = web.Response(
+        return web.Response(
             status=status, body=body, content_type="application/json", headers=headers
         )
+
+    async def _send(self, request: web.Request, reply: web.Response) -> None:
+        """A request is under way until its reply has left, so that a drain waits for that."""
+        if (connection := request.transport) is None:
+            return
         if self._draining:
             reply.force_close()
-        return reply
+        connection.set_write_buffer_limits(0)
+        try:
+            async with asyncio.timeout(_SEND_SECONDS):
+                await reply.prepare(request)
+                await reply.write_eof()
+        except (TimeoutError, ConnectionError):
+            connection.abort()
 
     async def _answer(self, request: web.Request) -> bytes:
         if request.method == "OPTIONS":
@@ -168,10 +187,8 @@ class _Handler:
             call.hold(spec)
             signature = call.find_signature(signature_name)
             feeds = await self._convert(len(body), json_messages.read_feeds, document, signature)
-            work, form = (
-                inference.plan(signature, feeds),
-                "rows" if "instances" in document else api,
-            )
+            form = "rows" if "instances" in document else "columns"
+            work = inference.plan(signature, feeds)
         else:
             examples = await self._convert(len(body), json_messages.read_examples, document)
             call.hold(spec)

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import tensorflow as tf
@@ -14,6 +14,7 @@ from keyed_estimator.savedmodel.runner import LoadedModel
 from keyed_estimator.serving import inference
 from keyed_estimator.serving.inference import Work
 from keyed_estimator.serving.protocol import Refusal
+from keyed_estimator.serving.settings import Settings
 
 _WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
 
@@ -59,12 +60,13 @@ class Servable:
             self.release()
 
 
-def load(export_dir: str, *, tags: Sequence[str], warm_up: bool) -> LoadedModel:
+def load(export_dir: str, settings: Settings) -> LoadedModel:
     """Loads an export and replays its warm-up requests. One that fails fails the load."""
-    model = LoadedModel(export_dir, tags=tags)
+    threads = settings.tensorflow_session_parallelism or None
+    model = LoadedModel(export_dir, tags=settings.saved_model_tags, threads=threads)
     path = os.path.join(export_dir, _WARMUP_FILE)
     try:
-        if warm_up and tf.io.gfile.exists(path):
+        if settings.enable_model_warmup and tf.io.gfile.exists(path):
             for record in tf.compat.v1.io.tf_record_iterator(path):
                 for work in _logged_work(model, PredictionLog.FromString(record)):
                     model.run(work.signature.name, work.feeds, work.outputs)

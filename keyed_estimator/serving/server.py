@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from keyed_estimator.core.errors import KeyedEstimatorError, UsageError, quoted
 from keyed_estimator.serving import config
-from keyed_estimator.serving.address import Address
+from keyed_estimator.serving.address import Address, is_loopback
 from keyed_estimator.serving.grpc_server import GrpcServer
 from keyed_estimator.serving.metrics import Metrics
 from keyed_estimator.serving.protocol import ModelSpec
@@ -85,6 +85,8 @@ class Server:
                 stack, Service(settings, self._repository, scheduler, metrics), metrics_path
             )
             self._running = stack.pop_all()
+        if not is_loopback(settings.host):
+            _log.warning("Anyone who can reach %s can call these models.", settings.host)
         return self
 
     def stop(self) -> None:

@@ -70,6 +70,9 @@ class Settings:
     enable_model_warmup: bool = _setting(
         True, None, "replay assets.extra/tf_serving_warmup_requests before a version serves"
     )
+    tensorflow_session_parallelism: int = _setting(
+        0, "N", "the threads that run a model's ops; 0 leaves it to TensorFlow", least=0
+    )
     max_request_bytes: int = _setting(
         MAX_REQUEST_BYTES, "N", "the largest request, after decompression", least=1
     )
@@ -88,6 +91,12 @@ class Settings:
         if self.model_base_path is None and self.model_config_file is None:
             raise UsageError(
                 "There is nothing to serve. Pass --model_base_path or --model_config_file."
+            )
+        if not self.host:  # To a socket it means every address, which must never be an accident.
+            raise UsageError("--host is empty. To listen on every address, pass 0.0.0.0.")
+        if not self.model_name or set(self.model_name) & set("/:"):
+            raise UsageError(
+                f"--model_name must be a word with no '/' or ':', not {self.model_name!r}."
             )
         if self.batching_parameters_file is not None and not self.enable_batching:
             raise UsageError("--batching_parameters_file has no effect without --enable_batching.")
