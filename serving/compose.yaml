@@ -19,6 +19,14 @@ services:
       - 127.0.0.1:8500:8500
       - 127.0.0.1:8501:8501
     volumes:
-      - .:/config:ro
-      - ${MODEL_DIR:-../keyed-estimator-demo/model}:/models/demo:ro
+      - type: bind
+        source: .
+        target: /config
+        read_only: true
+      - type: bind
+        source: ${MODEL_DIR:-../keyed-estimator-demo/model}
+        target: /models/demo
+        read_only: true
+        bind:
+          create_host_path: false  # Or Docker would make a missing folder, owned by root.
     restart: unless-stopped

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import logging
 import re
 import threading
 import zlib
@@ -12,6 +13,7 @@ from typing import Any, TypeVar
 from urllib.parse import unquote
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from keyed_estimator.serving import inference, json_messages, json_tensors
 from keyed_estimator.serving.inference import Arrays, Work
@@ -26,6 +28,11 @@ from keyed_estimator.serving.protocol import (
 from keyed_estimator.serving.service import Call, Service
 
 _T = TypeVar("_T")
+
+# For aiohttp, less its reports of malformed HTTP, which quote the bytes that were sent.
+_MALFORMED = (HttpProcessingError, web.RequestPayloadError)
+_log = logging.getLogger(__name__)
+_log.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], _MALFORMED)))
 
 _MODEL = r"(?i:/v1/models/([^/:?]+)(?:/versions/([0-9]+)|/labels/([^/:?]+))?)"
 _ROUTES = {
@@ -86,6 +93,7 @@ class RestServer:
         self._runner = web.AppRunner(
             app,
             access_log=None,
+            logger=_log,
             auto_decompress=False,  # `_inflate` does it, within the limit.
             handler_cancellation=True,  # Work whose caller has left is dropped.
             shutdown_timeout=0.1,  # `_drain` has waited by then.

@@ -62,6 +62,20 @@ def parser(path):
     return export_signatures(path, build)
 
 
+def unusual(path):
+    """Signatures with a default input, and with a sparse one."""
+
+    def build():
+        x, factor = v1.placeholder(tf.float32, [None]), v1.placeholder(tf.float32, [])
+        scaled = v1.saved_model.predict_signature_def({"x": x, "factor": factor}, {"y": x * factor})
+        scaled.defaults["factor"].CopyFrom(tf.make_tensor_proto(2.0))
+        s = v1.sparse_placeholder(tf.float32, [None, None])
+        summed = v1.saved_model.predict_signature_def({"s": s}, {"y": tf.sparse.reduce_sum(s, 1)})
+        return {"serving_default": scaled, "sparse": summed}
+
+    return export_signatures(path, build)
+
+
 def keyed(path, function, **specs):
     """`function(x, id)` gives the outputs."""
     specs = {"x": (tf.float32, [None]), "id": (tf.string, [None]), **specs}
@@ -91,5 +105,6 @@ BUILDERS = {
         x=(tf.float32, [None, None]),
     ),
     "echo": echo,
+    "unusual": unusual,
     "parser": parser,
 }

@@ -46,7 +46,7 @@ def server(tmp_path_factory):
 def test_the_compose_file_mounts_what_the_configuration_names():
     config = text_format.Parse((FOLDER / "models.config").read_text(), ModelServerConfig())
     [model] = config.model_config_list.config
-    assert [volume.split(":")[-2] for volume in SERVICE["volumes"]] == ["/config", model.base_path]
+    assert [volume["target"] for volume in SERVICE["volumes"]] == ["/config", model.base_path]
     assert SERVICE["image"].startswith("tensorflow/serving:")
     assert SERVICE["ports"] == ["127.0.0.1:8500:8500", "127.0.0.1:8501:8501"]
 

@@ -64,6 +64,12 @@ def test_one_value_fills_its_shape(stub):
     assert stub.Predict(request).outputs["y"].float_val == [3.0, 3.0, 3.0]
 
 
+def test_a_default_stands_in_for_a_missing_input(stub):
+    assert stub.Predict(predict_request("unusual", x=[4.0])).outputs["y"].float_val == [8.0]
+    reply = stub.Predict(predict_request("unusual", x=[4.0], factor=3.0))
+    assert reply.outputs["y"].float_val == [12.0]
+
+
 def test_output_filter(stub):
     request = predict_request("m", id=["a"], x=[1.0])
     request.output_filter.append("y")

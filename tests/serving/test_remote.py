@@ -72,6 +72,11 @@ def test_a_dtype_that_rest_cannot_carry_is_refused_before_any_row(served):
         RemoteModel(f"{served.urls['rest']}/echo", signature="float16")
 
 
+def test_a_sparse_input_is_refused_before_any_row(served, protocol):
+    with pytest.raises(UsageError, match=r"'s' of the signature 'sparse' .* is not dense"):
+        RemoteModel(f"{served.urls[protocol]}/unusual", signature="sparse")
+
+
 def test_a_server_that_is_down(closed_port, protocol):
     url = url_at(closed_port, protocol)
     with pytest.raises(ServerError, match=f"{url}: UNAVAILABLE: .* Check that the server is up"):

@@ -77,6 +77,8 @@ def test_accepted_forms(served, model, body, expected):
         ("unkeyed", {"inputs": [[1, 2], [3]]}),
         ("unkeyed", {"inputs": [1, [2]]}),
         ("echo", {"inputs": [1]}),
+        ("unusual", {"inputs": {"x": [1]}}),
+        ("unusual", {"inputs": [[1]], "signature_name": "sparse"}),
     ],
 )
 def test_refused_forms(served, model, body):

@@ -14,7 +14,7 @@ from tensorflow_serving.apis.prediction_service_pb2_grpc import PredictionServic
 
 from keyed_estimator import UsageError
 from keyed_estimator.serving.server import Server
-from tests.serving.support import http, in_background, predict_request, score, until
+from tests.serving.support import PATIENCE, http, in_background, predict_request, score, until
 
 
 def post(server, content, **options):
@@ -100,6 +100,26 @@ def test_requests_beyond_the_pending_limit_are_refused(serve, gate, protocol):
     assert score(server, protocol, b=2) == {"rest": 503, "grpc": "RESOURCE_EXHAUSTED"}[protocol]
     gate.open()
     assert first.result() == [("a", 2.0)]
+
+
+def test_large_bodies_in_memory_are_bounded_and_small_ones_still_pass(serve, gate):
+    server = serve(max_request_bytes=20_000, batching={"max_batch_size": 1, "num_batch_threads": 9})
+    body = '{"instances": [{"id": "a", "x": 1}]}'.ljust(20_000)
+    gate.close()
+    admitted = [in_background(post, server, body) for _ in range(8)]
+    until(lambda: len(gate.calls) == 8)
+    assert post(server, body)[0] == 503
+    admitted.append(in_background(post, server, body.strip()))
+    until(lambda: len(gate.calls) == 9)
+    gate.open()
+    assert [reply.result() for reply in admitted] == [(200, "")] * 9
+
+
+def test_malformed_http_is_refused_and_not_logged(embedded, caplog):
+    with socket.create_connection(("127.0.0.1", embedded.rest_api_port), PATIENCE) as connection:
+        connection.sendall(b'{"instances": [{"id": "secret", "x": 1}]}\r\n\r\n')
+        assert b" 400 " in connection.makefile("rb").readline()
+    assert "secret" not in caplog.text
 
 
 def test_a_request_that_takes_too_long_gets_504(serve, gate):

@@ -18,6 +18,7 @@ from tests.serving.support import (
 )
 
 DOUBLED, TRIPLED = [("a", 2.0)], [("a", 3.0)]
+REGRESSION, REGRESS = {"signature_name": "regression"}, "tensorflow/serving/regress"
 
 
 @pytest.fixture(scope="module")
@@ -37,11 +38,10 @@ def ask(server, suffix):
     return reply.json()["outputs"]["y"][0] if reply.status_code == 200 else reply.status_code
 
 
-def write_warmup(export, x):
-    (export / "assets.extra").mkdir()
+def write_warmup(export, kind, request):
+    (export / "assets.extra").mkdir(exist_ok=True)
     with tf.io.TFRecordWriter(str(export / "assets.extra/tf_serving_warmup_requests")) as writer:
-        log = PredictionLog(predict_log={"request": predict_request("m", id=["w"], x=[x])})
-        writer.write(log.SerializeToString())
+        writer.write(PredictionLog(**{kind: {"request": request}}).SerializeToString())
 
 
 def test_a_new_version_is_picked_up_with_no_failed_request(serve, base, tripler):
@@ -125,12 +125,29 @@ def test_a_base_path_that_vanishes_changes_nothing(serve, base):
 
 
 def test_a_warm_up_request_that_fails_fails_the_load(serve, base, tripler):
-    write_warmup(base / "1", 1.0)
+    write_warmup(base / "1", "predict_log", predict_request("m", id=["w"], x=[1.0]))
     assert score(serve(base), a=1) == DOUBLED
-    write_warmup(shutil.copytree(tripler, base / "2"), 666.0)
+    shutil.copytree(tripler, base / "2")
+    write_warmup(base / "2", "predict_log", predict_request("m", id=["w"], x=[666.0]))
     with pytest.raises(ModelError, match=r"Version 2 .* warm-up request .*x is 666"):
         serve(base)
     assert score(serve(base, enable_model_warmup=False), a=1) == TRIPLED
+
+
+@pytest.mark.parametrize(
+    ("kind", "asked"),
+    [
+        ("classify_log", {"model_spec": {"signature_name": "classification"}}),
+        ("regress_log", {"model_spec": REGRESSION}),
+        ("multi_inference_log", {"tasks": [{"model_spec": REGRESSION, "method_name": REGRESS}]}),
+    ],
+)
+def test_warm_up_requests_of_tf_examples_reach_the_graph(serve, zoo, tmp_path, kind, asked):
+    base, example = shutil.copytree(zoo / "parser", tmp_path / "base"), tf.train.Example()
+    example.features.feature["x"].float_list.value.append(666)
+    write_warmup(base / "1", kind, {**asked, "input": {"example_list": {"examples": [example]}}})
+    with pytest.raises(ModelError, match="x is 666"):
+        serve(base)
 
 
 @pytest.mark.parametrize(
