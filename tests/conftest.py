@@ -1,9 +1,14 @@
 import importlib.util
 import os
 
+import hypothesis
 import pytest
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=200)
+hypothesis.settings.register_profile("long", deadline=None, max_examples=20_000)
+hypothesis.settings.load_profile("quick")
 
 HAS_ESTIMATOR = importlib.util.find_spec("tensorflow_estimator") is not None
 

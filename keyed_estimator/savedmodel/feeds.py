@@ -132,7 +132,9 @@ class Feeds:
     def _examples(self, input_name: str) -> Nested:
         rows, features = self._rows, self._signature.features
         for whole in SERIALIZED, input_name:
-            if whole in rows.columns and not _is_encoded_from_columns(self._signature, rows.columns):
+            if whole in rows.columns and not _is_encoded_from_columns(
+                self._signature, rows.columns
+            ):
                 column = convert(rows, whole, "string", rank=0, lists=False)
                 self._require(input_name, column)
                 return column

@@ -56,6 +56,11 @@ class Scorer:
         self._sizer = BatchSizer(batch_size)
         self._check = check
 
+    @property
+    def batch_size(self) -> int:
+        """The rows that are best gathered before the next call of `score`."""
+        return self._sizer.size
+
     def score(self, rows: Rows) -> Iterator[Scored]:
         """Scores the rows in order, a batch at a time.
 
@@ -146,22 +151,24 @@ class BatchSizer:
         if fixed is not None and fixed < 1:
             raise UsageError(f"--batch-size must be at least 1, but is {fixed}.")
         self._fixed = fixed
-        self._size = self.FIRST
+        self.size = fixed or self.FIRST
 
     def next(self, remaining: int, row_bytes: float) -> int:
         """The size of the next batch. Rows are shared out evenly, so that none is left small."""
         if self._fixed:
             return min(self._fixed, remaining)
-        size = max(1, min(self._size, int(self.BYTES / max(row_bytes, 1))))
+        size = max(1, min(self.size, int(self.BYTES / max(row_bytes, 1))))
         return -(-remaining // -(-remaining // size))
 
     def observe(self, rows: int, seconds: float, output_bytes: int) -> None:
         """Learns from a batch that was scored."""
+        if self._fixed:
+            return
         room = min(self.SECONDS / max(seconds, 1e-9), self.BYTES / max(output_bytes, 1))
         if room < 1:
-            self._size = max(1, int(rows * room))
+            self.size = max(1, int(rows * room))
         else:
-            self._size = max(self._size, min(int(rows * min(room, 8)), self.MOST))
+            self.size = max(self.size, min(int(rows * min(room, 8)), self.MOST))
 
 
 def _empty_rows(key: pa.Array) -> np.ndarray:

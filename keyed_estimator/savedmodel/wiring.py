@@ -66,6 +66,10 @@ class Wiring:
         wiring._check_tensors()
         return wiring
 
+    def unkeyed(self) -> "Wiring":
+        """The same, with the signature's keys as plain outputs, and no column carried."""
+        return Wiring(self.signature, (), (), self.echoes + self.outputs, ())
+
     @property
     def carried(self) -> tuple[str, ...]:
         """The keys, then the kept columns."""

@@ -1,0 +1,138 @@
+"""Prepares a column for a writer: bytes as text or base64, and one type for typed formats."""
+
+import base64
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from keyed_estimator.core import arrays
+from keyed_estimator.core.arrays import NONE
+from keyed_estimator.core.values import (
+    CONVERSION_ERRORS,
+    JSON,
+    from_json,
+    is_encodable,
+    to_json,
+    unwrap_b64,
+    values_of,
+)
+
+Converted = tuple[pa.Array, np.ndarray]
+
+
+def as_base64(values: pa.Array) -> Converted:
+    """Text and bytes as base64. Other values stay as they are."""
+    if not (arrays.is_text(values.type) or arrays.is_bytes(values.type)):
+        return values, NONE
+    raw = values.cast(pa.binary()).to_pylist()
+    return pa.array([v and base64.b64encode(v) for v in raw], pa.string()), NONE
+
+
+def as_b64_objects(values: pa.Array) -> Converted:
+    """Text and bytes as `{"b64": ...}`. Other values stay as they are."""
+    encoded, _ = as_base64(values)
+    if encoded is values:
+        return values, NONE
+    return pa.StructArray.from_arrays([encoded], ["b64"], mask=values.is_null()), NONE
+
+
+def as_printable(values: pa.Array) -> Converted:
+    """Values of the types that polars prints faithfully. Any other type becomes its usual text."""
+    values = arrays.plain(values)
+    type_, types = values.type, pa.types
+    if types.is_float16(type_):
+        digits = values.to_numpy(zero_copy_only=False).astype(str).astype(np.float32)
+        return pa.array(digits, mask=arrays.mask(values.is_null())), NONE
+    if types.is_timestamp(type_):
+        return pc.replace_substring(values.cast(pa.string()), " ", "T"), NONE
+    if types.is_date(type_) or types.is_time(type_) or types.is_decimal(type_):
+        return values.cast(pa.string()), NONE
+    if type_ != JSON and (
+        types.is_temporal(type_) or types.is_nested(type_) or hasattr(type_, "storage_type")
+    ):
+        return cell_texts(values.to_pylist()), NONE
+    return values, NONE
+
+
+def cell_texts(values: list[Any]) -> pa.Array:
+    """Each value as the text of a cell: text as it is, and anything else in JSON."""
+
+    def text(value: Any) -> str:
+        if not isinstance(value, str) and (json := to_json(value)).startswith('"'):
+            value = from_json(json)
+        return value if isinstance(value, str) and is_encodable(value) else to_json(value)
+
+    return pa.array([None if value is None else text(value) for value in values], pa.string())
+
+
+def stored_type(declared: pa.DataType, binary: bool, text: bool) -> pa.DataType:
+    """The type in which a typed format stores a column.
+
+    Args:
+        binary: Whether its text is to be bytes.
+        text: Whether its bytes are to be text, unless `binary`.
+    """
+    if arrays.is_list(declared):
+        inner = stored_type(declared.value_type, binary, text)
+        return pa.list_(inner, getattr(declared, "list_size", -1))
+    if declared in (JSON, pa.null()):
+        return JSON
+    if binary and arrays.is_text(declared):
+        return pa.binary()
+    return pa.string() if text and not binary and arrays.is_bytes(declared) else declared
+
+
+def conformed(column: pa.Array, type_: pa.DataType, is_key: bool) -> Converted:
+    """The column in `type_`, and the rows that would have to change their kind to fit it."""
+    if type_ == JSON:
+        return cell_texts(values_of(column)), NONE
+    if column.type == type_:
+        return column, NONE
+    given, wanted = arrays.leaf_type(column.type), arrays.leaf_type(type_)
+    if _family(given) == _family(wanted) and arrays.is_list(column.type) == arrays.is_list(type_):
+        try:
+            return column.cast(type_), NONE
+        except CONVERSION_ERRORS:
+            pass
+    values, refused = [], []
+    for row, value in enumerate(values_of(column)):
+        try:
+            values.append(_fitted(value, type_, is_key))
+        except CONVERSION_ERRORS:
+            values.append(None)
+            refused.append(row)
+    return pa.array(values, type_), np.array(refused, np.int64)
+
+
+def _family(type_: pa.DataType) -> str:
+    if arrays.is_text(type_) or arrays.is_bytes(type_):
+        return "text"
+    if pa.types.is_floating(type_):
+        return f"float{type_.bit_width}"
+    return "integer" if pa.types.is_integer(type_) else str(type_).partition("[")[0]
+
+
+def _fitted(value: Any, type_: pa.DataType, is_key: bool) -> Any:
+    if value is None:
+        return None
+    if isinstance(value, list) and arrays.is_list(type_):
+        return [_fitted(item, type_.value_type, is_key) for item in value]
+    value = unwrap_b64(value)
+    if pa.types.is_floating(type_) and type(value) in (float, Decimal, int):
+        stored = type_.to_pandas_dtype()(value)
+        must_be_exact = is_key or type(value) is int
+        if (is_key and type(value) is int) or (must_be_exact and not _is_same(stored, value)):
+            raise ValueError(value)
+        return float(stored)
+    if type(value) is int and (pa.types.is_integer(type_) or pa.types.is_decimal(type_)):
+        return pa.scalar(value, type_).as_py()
+    if _family(pa.scalar(value).type) != _family(type_):
+        raise TypeError(value)
+    return pa.scalar(value, type_).as_py()
+
+
+def _is_same(stored: np.floating, value: float | Decimal | int) -> bool:
+    return float(stored) == value or Decimal(str(stored)) == Decimal(str(value))

@@ -1,0 +1,92 @@
+"""TFRecord's framing: a length, its checksum, the record, and the record's checksum."""
+
+import struct
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import google_crc32c
+import numpy as np
+
+from keyed_estimator.formats import layout
+from keyed_estimator.formats.layout import DamagedFileError, too_long
+from keyed_estimator.formats.streams import Read, read_fully
+
+HEADER, FOOTER = 12, 4
+_LENGTH = struct.Struct("<Q")
+
+
+class Frames(NamedTuple):
+    """Whole frames: some bytes, each frame's bounds in them, and their offset in the stream."""
+
+    data: bytes
+    bounds: np.ndarray
+    offset: int
+
+    def records(self) -> list[bytes]:
+        """The records, each checked against its checksum."""
+        starts, stops = self.bounds[:-1] + HEADER, self.bounds[1:] - FOOTER
+        records = [*map(self.data.__getitem__, map(slice, starts.tolist(), stops.tolist()))]
+        wrong = np.flatnonzero(_checksums(records) != _words(self.data, stops))
+        if wrong.size:
+            raise _corrupt(self.offset + self.bounds[wrong[0]])
+        return records
+
+
+def is_tfrecord(head: bytes) -> bool:
+    """Whether a file starts with a frame."""
+    return len(head) >= HEADER and _checksums([head[:8]]).tobytes() == head[8:HEADER]
+
+
+def read_frames(read: Read, offset: int) -> Iterator[Frames]:
+    """Reads a stream that starts at `offset` in its file.
+
+    Raises:
+        DamagedFileError: A length is corrupt or beyond the limit, or the last frame is cut short.
+    """
+    data = b""
+    while more := read_fully(read, max(2 * layout.BLOCK_BYTES, len(data))):
+        data += more
+        # Each length says where the next one is, so this is the one loop that runs for each row.
+        bounds, position, last, length_at = [0], 0, len(data) - HEADER, _LENGTH.unpack_from
+        while position <= last:
+            position += length_at(data, position)[0] + HEADER + FOOTER
+            bounds.append(position)
+        _check_headers(data, np.array(bounds[:-1], np.int64), offset)
+        if position > len(data):
+            bounds.pop()
+        if len(bounds) > 1:
+            yield Frames(data, np.array(bounds), offset)
+        data, offset = data[bounds[-1] :], offset + bounds[-1]
+    if data:
+        raise DamagedFileError(f"it ends inside the record at byte {offset}, so it was cut short")
+
+
+def framed(records: Sequence[bytes]) -> bytes:
+    """The records as the content of a file."""
+    lengths = [*map(_LENGTH.pack, map(len, records))]
+    checks = (_checksums(pieces).view("V4").tolist() for pieces in (lengths, records))
+    return b"".join(map(b"".join, zip(lengths, next(checks), records, next(checks), strict=True)))
+
+
+def _check_headers(data: bytes, starts: np.ndarray, offset: int) -> None:
+    lengths = _words(data, starts) | _words(data, starts + 4).astype(np.uint64) << np.uint64(32)
+    distinct, which = np.unique(lengths, return_inverse=True)
+    expected = _checksums([*map(_LENGTH.pack, distinct.tolist())])[which]
+    if (wrong := np.flatnonzero(expected != _words(data, starts + 8))).size:
+        raise _corrupt(offset + starts[wrong[0]])
+    if lengths.max(initial=0) > layout.MAX_RECORD_BYTES:
+        raise too_long(f"the record at byte {offset + starts[lengths.argmax()]}")
+
+
+def _checksums(pieces: Sequence[bytes]) -> np.ndarray:
+    crc = np.fromiter(map(google_crc32c.value, pieces), "<u4", len(pieces))
+    return (crc >> 15 | crc << 17) + np.uint32(0xA282EAD8)
+
+
+def _words(data: bytes, offsets: np.ndarray) -> np.ndarray:
+    """The 32-bit numbers at any offsets."""
+    return np.ndarray(max(len(data) - 3, 0), "<u4", data, strides=(1,))[offsets]
+
+
+def _corrupt(offset: int) -> DamagedFileError:
+    return DamagedFileError(f"the record at byte {offset} fails its checksum, so it is corrupt")

@@ -1,0 +1,101 @@
+"""Fuzzes the splitters and parsers: against Python's own, and against themselves in pieces."""
+
+import csv
+import io
+import json
+from unittest import mock
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from keyed_estimator import JobError
+from keyed_estimator.core.values import values_of
+from keyed_estimator.formats import layout
+from keyed_estimator.formats.layout import ReadOptions, Wanted, ignore_warning
+from keyed_estimator.formats.source import Source
+from keyed_estimator.formats.tfrecord_frames import framed
+from tests import jobs
+
+PIECES, BLOCKS = st.integers(1, 12), st.integers(1, 40)
+JSON_VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.text('ab"\\{}[],\né', max_size=5),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text("k]"), inner, max_size=2),
+    max_leaves=5,
+)
+
+
+def read(data, pieces=1, block=1 << 20, **options):
+    """Each record's number, line, failure, and values of `a` and `b`."""
+
+    def open_(path):
+        return io.BytesIO(data)
+
+    source = Source.sniff(open_, "f", ReadOptions(**options), Wanted(("a", "b")), ignore_warning)
+    found = []
+    with mock.patch.object(layout, "BLOCK_BYTES", block):
+        for extent in source.split(open_, len(data), pieces):
+            assert extent.first_record == len(found) + 1
+            for rows in source.read(open_, extent, ignore_warning):
+                lines = [None] * rows.size if rows.lines is None else rows.lines.tolist()
+                values = zip(*(values_of(rows.column(name)) for name in "ab"), strict=True)
+                found += zip(lines, map(rows.failures.get, range(rows.size)), values, strict=True)
+            assert extent.records in (None, len(found) + 1 - extent.first_record)
+    return found
+
+
+@given(st.sampled_from(["a,b\n", "a, b\n"]), st.text('x,""\n\r ', max_size=40), PIECES, BLOCKS)
+def test_any_text_reads_the_same_in_any_pieces(header, body, pieces, block):
+    data = (header + body).encode()
+    assert read(data, pieces, block, skip_rows=0) == read(data, skip_rows=0)
+
+
+@given(st.text('xy,""\n', max_size=30), PIECES, BLOCKS)
+def test_csv_that_python_accepts_has_the_same_rows(body, pieces, block):
+    found = read(f"a,b\nq,q\n{body}".encode(), pieces, block)[1:]
+    try:
+        rows = [row for row in csv.reader(io.StringIO(body), strict=True) if any(row)]
+    except csv.Error:
+        assert any(failure for _, failure, _ in found)
+        return
+    assert [None if failure else list(values) for _, failure, values in found] == [
+        row if len(row) == 2 else None for row in rows
+    ]
+
+
+@given(st.lists(st.tuples(JSON_VALUES, JSON_VALUES), min_size=1, max_size=6), PIECES, BLOCKS)
+@pytest.mark.parametrize("form", ["lines", "array", "indented"])
+def test_json_values_survive_in_any_form(form, rows, pieces, block):
+    objects = [{"a": a, "b": b} for a, b in rows]
+    if form == "array":
+        text = json.dumps(objects, indent=1)
+    else:
+        text = "\n".join(json.dumps(o, indent=2 if form == "indented" else None) for o in objects)
+    found = read(text.encode(), pieces, block, input_format="jsonl")
+    assert json.dumps([values for _, _, values in found]) == json.dumps(rows)
+
+
+@given(
+    st.lists(st.sampled_from(['{"a":1}', "{", "}", '"b":', "[", "null", "\n", "\n", " "])),
+    PIECES,
+    BLOCKS,
+)
+def test_every_line_of_damaged_json_is_one_record(tokens, pieces, block):
+    lines = ['{"a":0}', '{"a":0}', *"".join(tokens).split("\n")]
+    found = read("\n".join(lines).encode(), pieces, block)
+    assert [line for line, _, _ in found] == [n for n, line in enumerate(lines, 1) if line.strip()]
+    assert found == read("\n".join(lines).encode())
+
+
+@given(
+    st.lists(st.binary(min_size=1, max_size=20), min_size=1, max_size=8), PIECES, BLOCKS, st.data()
+)
+def test_tfrecords_survive_and_any_damage_is_noticed(keys, pieces, block, data):
+    content = framed([jobs.example(a=key, b=i) for i, key in enumerate(keys)])
+    assert [values for _, _, values in read(content, pieces, block)] == [
+        (key, i) for i, key in enumerate(keys)
+    ]
+    damaged = bytearray(content)
+    damaged[data.draw(st.integers(0, len(content) - 1))] ^= data.draw(st.integers(1, 255))
+    with pytest.raises(JobError):
+        read(bytes(damaged), pieces, block, input_format="tfrecord")
