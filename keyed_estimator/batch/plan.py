@@ -1,0 +1,238 @@
+"""Plans a job: checks each file's columns against the model, and divides the files into splits."""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from keyed_estimator.batch import storage
+from keyed_estimator.batch.folder import OutputFolder
+from keyed_estimator.batch.inputs import short_names
+from keyed_estimator.batch.manifest import FORMAT_VERSION
+from keyed_estimator.batch.model import ModelSource
+from keyed_estimator.batch.storage import FileInfo
+from keyed_estimator.core.errors import UsageError, quoted
+from keyed_estimator.core.keys import as_names
+from keyed_estimator.core.rows import Rows
+from keyed_estimator.core.signature import Signature
+from keyed_estimator.formats.layout import Extent, ReadOptions, Wanted, Warn, ignore_warning
+from keyed_estimator.formats.source import Opener, Source
+from keyed_estimator.formats.writers import PartSpec
+from keyed_estimator.savedmodel.wiring import Names, Wiring
+
+ROW_KEY = "row_key"
+
+# A split is what a crash loses, and what makes one part.
+_MOST_SPLIT_BYTES = 32 << 20
+_LEAST_SPLIT_BYTES = 4 << 10
+
+
+@dataclass(frozen=True)
+class Split:
+    """One unit of work.
+
+    Attributes:
+        name: Its file's path below the folder that the inputs share.
+        weight: About how many of the file's bytes it has.
+    """
+
+    index: int
+    source: Source
+    name: str
+    extent: Extent
+    weight: int
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a worker needs to know, beside its split.
+
+    Attributes:
+        row_key: Whether the job makes the key `row_key`.
+        probes: Splits from all over the input, to try before giving up on a job whose rows fail.
+            With none, it never gives up.
+        attempt: Names this run, so that a worker can see that it was called off.
+    """
+
+    model: ModelSource
+    wiring: Wiring
+    part: PartSpec
+    folder: OutputFolder
+    row_key: bool = False
+    batch_size: int | None = None
+    beam_options: tuple[str, ...] = ()
+    splits: int = 0
+    probes: tuple[Split, ...] = ()
+    attempt: str = ""
+
+
+def wire(signature: Signature, keys: Names, row_key: bool, keep: Names, select: Names) -> Wiring:
+    """How rows from files meet the signature. Files keep no order, so there must be a key."""
+    keys = as_names(keys, "--key") or signature.keys
+    keys += (ROW_KEY,) * (row_key and ROW_KEY not in keys)
+    if not keys:
+        raise UsageError(
+            f"Signature {signature.name!r} has no key of its own. Name the column that identifies "
+            "a row with --key, or pass --row-key to use each row's file and position."
+        )
+    return Wiring.of(signature, keys=keys, keep=keep, select=select)
+
+
+def read_split(
+    split: Split, row_key: bool, open_: Opener = storage.open_file, warn: Warn = ignore_warning
+) -> Iterator[tuple[int, Rows]]:
+    """The split's rows, with the number of each batch's first record."""
+    record = split.extent.first_record
+    for rows in split.source.read(open_, split.extent, warn):
+        if row_key:
+            records = pa.array(np.arange(record, record + rows.size)).cast(pa.string())
+            rows.columns[ROW_KEY] = pc.binary_join_element_wise(split.name, records, ":")
+        yield record, rows
+        record += rows.size
+
+
+def wanted_columns(wiring: Wiring, row_key: bool) -> Wanted:
+    """What must be read from each file."""
+    made = (ROW_KEY,) * row_key
+    example_input = wiring.signature.example_input
+    return Wanted(
+        carried=tuple(name for name in wiring.carried if name not in made),
+        dtypes={name: dtype for name, dtype in wiring.column_dtypes.items() if name not in made},
+        examples=example_input is not None and len(wiring.signature.inputs) == 1,
+        hints=(example_input,) if example_input else (),
+    )
+
+
+def open_sources(
+    files: Sequence[FileInfo], wiring: Wiring, row_key: bool, options: ReadOptions, warn: Warn
+) -> list[Source]:
+    """Looks at the start of each file, and refuses one that cannot feed the model."""
+    wanted, sources = wanted_columns(wiring, row_key), []
+    for file in files:
+        source = Source.sniff(storage.open_file, file.path, options, wanted, warn)
+        sources.append(source)
+        if source.layout.columns is None:
+            continue
+        try:
+            absent = wiring.check_columns((*source.layout.columns, *[ROW_KEY] * row_key), file.path)
+        except UsageError as error:
+            if set(source.layout.columns).isdisjoint(wanted.names):
+                hint = "If the file has no header, name its columns with --header-names."
+                raise UsageError(f"{error} {hint}") from None
+            raise
+        if absent:
+            message = f"{file.path} has no column {quoted(absent)}, so the model's default applies."
+            warn(f"absent {absent}", message)
+    return sources
+
+
+def column_types(
+    wiring: Wiring, sources: Sequence[Source], row_key: bool
+) -> dict[str, pa.DataType]:
+    """The output's columns. A carried one has the type that it first shows in the input."""
+    types = {}
+    for name in wiring.carried:
+        shown = (source.layout.types.get(name, pa.null()) for source in sources)
+        types[name] = next((type_ for type_ in shown if type_ != pa.null()), pa.null())
+    types |= {ROW_KEY: pa.string()} if row_key else {}
+    return types | {name: wiring.output_type(name) for name in wiring.outputs}
+
+
+def count_pieces(files: Sequence[FileInfo], workers: int, split_size: int | None) -> list[int]:
+    """The splits to aim for in each file: of like size, and a like number for each worker."""
+    total = sum(file.size for file in files)
+    if split_size is None:
+        rounds = max(1, math.ceil(total / workers / _MOST_SPLIT_BYTES))
+        split_size = max(math.ceil(total / workers / rounds), _LEAST_SPLIT_BYTES)
+    return [math.ceil(file.size / split_size) for file in files]
+
+
+def describe_job(job: Job, files: Sequence[FileInfo], options: ReadOptions) -> dict[str, Any]:
+    """All that decides what the rows of the output are, as it is stored."""
+    wiring, part = job.wiring, job.part
+    description = {
+        "format_version": FORMAT_VERSION,
+        "model": {
+            "path": job.model.location,
+            "signature": wiring.signature.name,
+            "tags": job.model.tags,
+            "fingerprint": job.model.fingerprint,
+        },
+        "inputs": [file._asdict() for file in files],
+        "columns": wanted_columns(wiring, job.row_key).names,
+        "options": {
+            "keys": wiring.keys,
+            "keep": wiring.keep,
+            "row_key": job.row_key,
+            "select": wiring.outputs,
+            "output_format": part.format,
+            "binary": part.binary,
+            "spreadsheet_safe": part.spreadsheet_safe,
+            **asdict(options),
+        },
+    }
+    return json.loads(json.dumps(description))
+
+
+def plan_splits(
+    files: Sequence[FileInfo], sources: Sequence[Source], pieces: Sequence[int]
+) -> list[dict[str, Any]]:
+    """Finds the splits, as they are stored. A file that is divided is read through for this."""
+    return [
+        {"input": position, **extent._asdict()}
+        for position, (file, source) in enumerate(zip(files, sources, strict=True))
+        for extent in source.split(storage.open_file, file.size, pieces[position])
+    ]
+
+
+def splits_of(plan: dict[str, Any], sources: Sequence[Source]) -> list[Split]:
+    """The stored splits, ready to be read."""
+    names = short_names([file["path"] for file in plan["inputs"]])
+    counts = [0] * len(names)
+    for stored in plan["splits"]:
+        counts[stored["input"]] += 1
+    return [
+        Split(
+            index,
+            sources[(position := stored["input"])],
+            names[position],
+            Extent(**{name: stored[name] for name in Extent._fields}),
+            plan["inputs"][position]["size"] // counts[position],
+        )
+        for index, stored in enumerate(plan["splits"])
+    ]
+
+
+def check_unchanged(earlier: dict[str, Any], now: dict[str, Any]) -> None:
+    """Refuses to resume a job that would give other rows than it began with."""
+    before, after = earlier["model"], now["model"]
+    moved = bool(after["fingerprint"]) and before["fingerprint"] == after["fingerprint"]
+    changes = []
+    if before != (after | {"path": before["path"]} if moved else after):
+        changes.append(
+            f"the model, which was signature {before['signature']!r} of {before['path']}"
+        )
+    old, new = ({file["path"]: file for file in plan["inputs"]} for plan in (earlier, now))
+    if paths := sorted(path for path in old | new if old.get(path) != new.get(path)):
+        changes.append(f"the input {quoted(paths, limit=3)}")
+    for name, value in earlier["options"].items():
+        if now["options"][name] != value:
+            flag = "--key" if name == "keys" else "--" + name.replace("_", "-")
+            changes.append(f"the option {flag}, which was {json.dumps(value)}")
+    if changes:
+        raise UsageError(
+            f"Cannot resume, because these have changed: {'; '.join(changes)}. "
+            "Restore them, or pass --overwrite to start again."
+        )
+
+
+def with_splits(job: Job, splits: Sequence[Split], *, may_give_up: bool, attempt: str) -> Job:
+    """The job, ready to run."""
+    spread = {len(splits) - 1, *range(0, len(splits), math.ceil(len(splits) / 7))}
+    probes = tuple(splits[index] for index in sorted(spread)) if may_give_up else ()
+    return replace(job, splits=len(splits), probes=probes, attempt=attempt)

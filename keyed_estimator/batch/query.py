@@ -1,0 +1,66 @@
+"""Scores files on a served model in this process, with no Beam job and no output folder."""
+
+import contextlib
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import Any, BinaryIO
+
+from keyed_estimator.batch import plan as planning
+from keyed_estimator.batch.inputs import find_inputs, short_names
+from keyed_estimator.batch.manifest import Warnings
+from keyed_estimator.batch.worker import failed_rows, write_scored
+from keyed_estimator.core.keys import as_names
+from keyed_estimator.formats.layout import Extent, ReadOptions
+from keyed_estimator.formats.writers import PartSpec, error_lines
+from keyed_estimator.savedmodel.scorer import Scorer
+from keyed_estimator.savedmodel.wiring import Names
+from keyed_estimator.serving.remote import RemoteModel
+
+
+def query(
+    url: str,
+    inputs: Sequence[str],
+    predictions: BinaryIO,
+    *,
+    keys: Names = None,
+    keep: Names = None,
+    row_key: bool = False,
+    select: Names = None,
+    binary: Names = None,
+    batch_size: int | None = None,
+    **options: Any,
+) -> Iterator[str]:
+    """Writes predictions as JSON Lines, in the input's order, and yields each error's JSON.
+
+    Args:
+        inputs: Files, folders and globs; "-" is standard input.
+        options: Those of `ReadOptions` and of `RemoteModel`.
+    """
+    reading = ReadOptions(**{name: options.pop(name, None) for name in ReadOptions.__annotations__})
+    warnings = Warnings()
+    with contextlib.ExitStack() as stack:
+        files = find_inputs([_saved_stdin(stack) if name == "-" else name for name in inputs])
+        model = stack.enter_context(RemoteModel(url, **options)).pinned()
+        wiring = planning.wire(model.signature, keys, row_key, keep, select)
+        sources = planning.open_sources(files, wiring, row_key, reading, warnings.add)
+        types = planning.column_types(wiring, sources, row_key)
+        part = PartSpec("jsonl", types, wiring.keys, wiring.carried, as_names(binary, "--binary"))
+        writer = part.writer(predictions, warnings.add)
+        scorer = Scorer(model, wiring, batch_size=batch_size)
+        for source, name in zip(sources, short_names([file.path for file in files]), strict=True):
+            split = planning.Split(0, source, name, Extent(), 0)
+            for record, rows in planning.read_split(split, row_key, warn=warnings.add):
+                for scored in scorer.score(rows):
+                    write_scored(scored, part, writer)
+                    failed = failed_rows(scored.rows, part, name, record + scored.start)
+                    yield from error_lines(part, *failed).decode().split("\n")[:-1]
+
+
+def _saved_stdin(stack: contextlib.ExitStack) -> str:
+    """A file is read more than once, and a pipe cannot be."""
+    path = f"{stack.enter_context(tempfile.TemporaryDirectory())}/stdin"
+    with open(path, "wb") as file:
+        shutil.copyfileobj(sys.stdin.buffer, file)
+    return path

@@ -1,0 +1,94 @@
+"""`PredictWithKeys` and `SavedModelHandler` in pipelines of the user's own."""
+
+import apache_beam as beam
+import pyarrow as pa
+import pytest
+import tensorflow as tf
+from apache_beam.ml.inference.base import KeyedModelHandler, RunInference
+from apache_beam.testing.util import assert_that, equal_to
+
+from keyed_estimator import PredictWithKeys, SavedModelHandler, UsageError, batch_predict
+from keyed_estimator.batch import pipeline as job_pipeline
+from tests import exports, jobs
+
+ROWS = [{"id": "a", "x": 1.0}, {"id": "b", "x": 666.0}, {"id": "c", "x": 3.0}]
+PREDICTIONS = [{"id": "a", "y": 2.0}, {"id": "c", "y": 6.0}]
+KINDS = {
+    "dicts": ROWS,
+    "rows": [beam.Row(**row) for row in ROWS],
+    "arrow": [pa.RecordBatch.from_pylist(ROWS)],
+}
+
+
+def counters(result):
+    found = result.metrics().query(beam.metrics.MetricsFilter().with_namespace("keyed_estimator"))
+    return {counter.key.metric.name: counter.committed for counter in found["counters"]}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_predictions_and_errors_come_out_apart(doubler, kind):
+    pipeline = beam.Pipeline("FnApiRunner")
+    scored = pipeline | beam.Create(KINDS[kind]) | PredictWithKeys(doubler, keys="id")
+    predictions = scored.predictions
+    if kind == "arrow":
+        predictions |= beam.FlatMap(lambda batch: batch.to_pylist())
+    errors = scored.errors | beam.Map(lambda e: (e["key"], e["code"], e["row"]))
+    assert_that(predictions, equal_to(PREDICTIONS), label="predictions")
+    assert_that(errors, equal_to([({"id": "b"}, "model_error", ROWS[1])]), label="errors")
+    assert counters(pipeline.run()) == {"rows_in": 3, "rows_predicted": 2, "rows_failed": 1}
+
+
+def test_each_result_keeps_its_rows_timestamp_and_windows(doubler):
+    def placed(row, time=beam.DoFn.TimestampParam, window=beam.DoFn.WindowParam):
+        return row["id"], row["y"], int(time), int(window.start)
+
+    with beam.Pipeline("FnApiRunner") as pipeline:
+        scored = (
+            pipeline
+            | beam.Create(range(300))
+            | beam.Map(lambda i: beam.window.TimestampedValue({"id": i, "x": i}, i))
+            | beam.WindowInto(beam.window.SlidingWindows(20, 10))
+            | PredictWithKeys(doubler, keys="id")
+        )
+        expected = [(i, 2.0 * i, i, i // 10 * 10 - back) for i in range(300) for back in (0, 10)]
+        assert_that(scored.predictions | beam.Map(placed), equal_to(expected))
+
+
+def test_mistakes_are_refused_while_the_pipeline_is_built(doubler):
+    from apache_beam.runners.dask.dask_runner import DaskRunner
+
+    with pytest.raises(UsageError, match="keys="):
+        PredictWithKeys(doubler)
+    with pytest.raises(UsageError, match="'serving_default'"):
+        SavedModelHandler(doubler, signature="other")
+    with pytest.raises(UsageError, match="DaskRunner mixes"):
+        _ = beam.Pipeline(DaskRunner()) | beam.Create(ROWS) | PredictWithKeys(doubler, keys="id")
+
+
+@pytest.mark.parametrize("kind", ["raw", "example"])
+def test_handler_works_inside_keyed_model_handler(doubler, tmp_path, kind):
+    model, pairs = doubler, [("a", {"x": 1}), ("c", {"x": 3})]
+    if kind == "example":
+        features = {"x": tf.io.FixedLenFeature([], tf.float32)}
+        model = exports.example_model(tmp_path / "m", features, lambda f: {"y": f["x"] * 2})
+        pairs = [(key, jobs.example(x=float(row["x"]))) for key, row in pairs]
+    handler = SavedModelHandler(model, signature="serving_default", max_batch_size=7)
+    assert handler.batch_elements_kwargs() == {"max_batch_size": 7}
+    with beam.Pipeline("FnApiRunner") as pipeline:
+        results = pipeline | beam.Create(pairs) | RunInference(KeyedModelHandler(handler))
+        rows = results | beam.MapTuple(lambda key, result: {"id": key, **result.inference})
+        assert_that(rows, equal_to(PREDICTIONS))
+
+
+def test_file_job_has_counters(doubler, tmp_path, monkeypatch):
+    results, run = [], job_pipeline.beam.Pipeline.run
+    monkeypatch.setattr(beam.Pipeline, "run", lambda *a: results.append(run(*a)) or results[-1])
+    (tmp_path / "in.csv").write_text(jobs.R + "d,z\n")
+    batch_predict(doubler, tmp_path / "in.csv", tmp_path / "out", keys="id", max_errors=1)
+    assert counters(results[-1]) == {
+        "splits": 1,
+        "rows_in": 4,
+        "rows_predicted": 3,
+        "rows_failed": 1,
+        "bad_value": 1,
+    }

@@ -1,0 +1,195 @@
+"""JSON, Parquet and TFRecord input, and finding files."""
+
+import datetime
+import gzip
+import json
+from decimal import Decimal
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from tests import jobs
+from tests.jobs import OK, R
+
+ROWS = [{"id": "a", "x": 1.0}, {"id": "b", "x": 2.0}, {"id": "c", "x": 3.0}]
+LINES = "".join(json.dumps(row) + "\n" for row in ROWS)
+
+CLEAN_JSON = {
+    "lines": LINES,
+    "mark, crlf and blank lines": "\ufeff" + LINES.replace("\n", "\r\n\r\n"),
+    "utf-16": LINES.encode("utf-16"),
+    "an array": json.dumps(ROWS),
+    "an indented array": json.dumps(ROWS, indent=2),
+    "indented objects": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "objects on one line": LINES.replace("\n", ""),
+    "other spelling": LINES.replace('"id"', '"ID"'),
+    "numbers of mixed kinds": '{"id":"a","x":1}\n{"id":"b","x":"2"}\n{"id":"c","x":[3.0]}',
+    "gzip": gzip.compress(LINES.encode()),
+}
+
+
+@pytest.mark.parametrize("content", CLEAN_JSON.values(), ids=CLEAN_JSON)
+def test_json_gives_the_clean_result(predict, content):
+    result = predict(content, "--split-size", 9, name="in.json")
+    assert (result.code, result.y) == (0, OK)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        ["9007199254740993", "9007199254740992"],
+        ["1", '"1"', "1.10", "true", "123456789012345678901234567890"],
+        ['"2026-01-01T00:00:00+02:00"', r'"\ud800"'],
+        ['{"shop":1,"day":2.50}', "[1,2]"],
+    ],
+)
+def test_json_keys_keep_their_type_and_every_digit(predict, keys):
+    result = predict("".join(f'{{"id":{key},"x":1}}\n' for key in keys), name="in.jsonl")
+    written = next(result.out.glob("predictions-*")).read_text().splitlines()
+    assert written == [f'{{"id":{key},"y":2.0}}' for key in keys]
+
+
+def test_key_of_another_type_is_a_bad_row_where_a_column_has_one_type(predict):
+    lines = '{"id":1,"x":1}\n{"id":"2","x":2}\n{"id":3,"x":3}'
+    result = predict(lines, "--output-format", "parquet", name="in.jsonl")
+    assert result.rows == [{"id": 1, "y": 2}, {"id": 3, "y": 6}]
+    assert result.failed == [("2", 2, "bad_value")]
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("null", "not an object"),
+        ("[" * 100_000 + "]" * 100_000, "64 levels"),
+        ('{"id":"z","x":1,"w":' + "[" * 70 + "]" * 70 + "}", "64 levels"),
+        ('{"id":"z","x":', "not JSON"),
+        ('{"id":"z","x":1,"x":2}', "twice"),
+        ('{"id":"z","x":1}{"id":"w","x":1}', "not JSON"),
+    ],
+    ids=lambda value: value[:20],
+)
+@pytest.mark.parametrize("position", [0, 1])
+def test_bad_json_line_fails_alone(predict, line, said, position):
+    lines = LINES.splitlines()
+    lines.insert(position, line)
+    result = predict("\n".join(lines), name="in.jsonl")
+    assert (result.y, result.failed) == (OK, [(None, position + 1, "bad_record")])
+    assert said in result.errors[0]["message"]
+
+
+def test_parquet_columns_keep_their_types(predict, tmp_path):
+    table = pa.table(
+        {
+            "id": pa.array([2**63 + 1, 7], pa.uint64()),
+            "x": [Decimal("1.5"), Decimal("2.0")],
+            "day": [datetime.datetime(2026, 1, 2, 3, 4, 5), None],
+            "shop": pa.array(["p", "q"]).dictionary_encode(),
+            "raw": [b"\xff", b""],
+        }
+    )
+    pq.write_table(table, tmp_path / "in.parquet")
+    flags = ["--keep", "x,day,shop,raw", "--split-size", 100]
+    typed = predict(None, *flags, "--output-format", "parquet", name="in.parquet")
+    assert typed.rows == table.append_column("y", [[3.0, 4.0]]).to_pylist()
+    text = predict(None, *flags, "--binary", "raw", name="in.parquet", output="text")
+    assert text.rows[0] == {
+        "id": 2**63 + 1,
+        "x": 1.5,
+        "day": "2026-01-02T03:04:05.000000",
+        "shop": "p",
+        "raw": {"b64": "/w=="},
+        "y": 3.0,
+    }
+
+
+@pytest.mark.parametrize("compression", ["", "GZIP", "ZLIB"])
+def test_tfrecord_text_keys_come_out_as_text(predict, tmp_path, compression):
+    jobs.write_tfrecord(tmp_path / "shard-00000", ROWS, compression)
+    assert predict(None, "--split-size", 20, name="shard-00000").y == OK
+
+
+def test_bytes_that_are_not_text_need_the_binary_flag(predict, tmp_path):
+    jobs.write_tfrecord(tmp_path / "in.tfrecord", [{"id": b"\xfb\xff", "x": 1.0}, ROWS[1]])
+    refused = predict(None, name="in.tfrecord")
+    assert (refused.y, refused.failed) == ({"b": 4}, [({"b64": "+/8="}, None, "bad_value")])
+    assert "--binary id" in refused.errors[0]["message"]
+    kept = predict(None, "--binary", "id", name="in.tfrecord", output="binary")
+    assert [row["id"] for row in kept.rows] == [{"b64": "+/8="}, {"b64": "Yg=="}]
+
+
+def test_bad_tfrecord_fails_alone(predict, tmp_path):
+    records = [ROWS[0], b"\x0a\xff no example", {"id": "b", "x": 2}, {"x": 1.0}, ROWS[2]]
+    jobs.write_tfrecord(tmp_path / "in.tfrecord", records)
+    result = predict(None, name="in.tfrecord")
+    assert result.y == OK
+    assert [(e["record"], e["code"]) for e in result.errors] == [
+        (2, "bad_record"),
+        (4, "missing_key"),
+    ]
+    assert "line" not in result.errors[0]
+
+
+def _damaged(kind, tmp_path):
+    rows = [{"id": f"k{i}", "x": float(i)} for i in range(200)]
+    if kind == "gzip":
+        whole = gzip.compress(jobs.write_numbers(tmp_path / "whole", 200).read_bytes())
+    elif kind == "json array":
+        whole = json.dumps(rows).encode()
+    elif kind == "parquet":
+        pq.write_table(pa.Table.from_pylist(rows), tmp_path / "whole")
+        whole = (tmp_path / "whole").read_bytes()
+    else:
+        compression = "ZLIB" if "zlib" in kind else ""
+        whole = jobs.write_tfrecord(tmp_path / "whole", rows, compression).read_bytes()
+    if kind == "corrupt tfrecord":
+        return whole.replace(b"k150", b"k151")
+    return whole[: len(whole) // 2 + 3]
+
+
+@pytest.mark.parametrize(
+    "kind", ["gzip", "json array", "parquet", "tfrecord", "zlib tfrecord", "corrupt tfrecord"]
+)
+def test_damaged_file_fails_the_job_by_name(predict, tmp_path, kind):
+    result = predict(_damaged(kind, tmp_path), name="cut-short")
+    assert result.code == 1
+    assert "cut-short" in result.stderr and "Traceback" not in result.stderr
+    assert not list(result.out.glob("predictions-*"))
+
+
+def test_folder_of_mixed_files_is_read_but_for_its_side_files(predict, tmp_path):
+    (tmp_path / "in" / "deep").mkdir(parents=True)
+    files = {
+        "a.csv": "id,x\na,1",
+        "deep/b.csv": "x;id\n2;b",
+        "c.jsonl": '{"x":3,"id":"c"}',
+        "empty.csv": "",
+        "_SUCCESS": "-",
+        ".a.csv.crc": "-",
+        "README.md": "-",
+    }
+    for name, content in files.items():
+        (tmp_path / "in" / name).write_text(content)
+    result = predict(None, "--input", tmp_path / "in" / "*.csv", name="in")
+    assert (result.code, len(result.rows), result.y) == (0, 3, OK)
+    assert "README.md" in result.stderr
+
+
+def test_pattern_that_matches_nothing_is_named(predict):
+    result = predict(None, name="none-*.csv")
+    assert result.code == 2 and "none-*.csv" in result.stderr
+
+
+def test_row_keys_differ_between_files_of_one_name(predict, tmp_path):
+    for folder in "ab":
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "part-0.csv").write_text("x\n1\n\n2\n")
+    result = predict(None, "--row-key", "--split-size", 3, name="[ab]/*.csv", key=None)
+    assert jobs.by_key(result.out, "row_key") == {
+        f"{folder}/part-0.csv:{record}": 2 * record for folder in "ab" for record in (1, 2)
+    }
+
+
+def test_job_with_no_key_names_both_flags(predict):
+    result = predict(R, key=None)
+    assert result.code == 2 and "--key" in result.stderr and "--row-key" in result.stderr

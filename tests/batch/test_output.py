@@ -1,0 +1,150 @@
+"""What the parts hold, in each format."""
+
+import json
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import tensorflow as tf
+
+from tests import exports, jobs
+from tests.jobs import R
+
+FORMATS = ["csv", "jsonl", "parquet", "tfrecord"]
+ROWS = [{"id": f"k{i}", "note": f"é{i}", "v": [float(i), 0.5]} for i in range(5)]
+
+
+@pytest.fixture(scope="module")
+def vectors(tmp_path_factory):
+    return exports.export_function(
+        tmp_path_factory.mktemp("vectors") / "1",
+        lambda v: {"scores": v * 2, "label": tf.strings.as_string(tf.cast(v[:, 0], tf.int32))},
+        v=(tf.float32, [None, 2]),
+    )
+
+
+@pytest.mark.parametrize("output_format", FORMATS)
+@pytest.mark.parametrize("input_format", [*FORMATS, "tsv"])
+def test_every_pair_of_formats(predict, vectors, tmp_path, input_format, output_format):
+    path = tmp_path / f"in.{input_format}"
+    if input_format == "parquet":
+        pq.write_table(pa.Table.from_pylist(ROWS), path, row_group_size=2)
+    elif input_format == "tfrecord":
+        jobs.write_tfrecord(path, ROWS)
+    elif input_format == "jsonl":
+        path.write_text("".join(json.dumps(row) + "\n" for row in ROWS))
+    else:
+        cells = [["id", "note", "v"], *([r["id"], r["note"], f'"{r["v"]}"'] for r in ROWS)]
+        mark = "," if input_format == "csv" else "\t"
+        path.write_text("\n".join(map(mark.join, cells)), encoding="utf-8")
+    flags = ["--keep", "note", "--output-format", output_format, "--split-size", 40]
+    result = predict(None, *flags, name=path.name, model=vectors)
+
+    def expected(i):
+        text = {"id": f"k{i}", "note": f"é{i}", "label": str(i)}
+        if output_format == "csv":
+            return text | {"scores_0": f"{2 * i}.0", "scores_1": "1.0"}
+        if output_format == "tfrecord":
+            text = {name: [value.encode()] for name, value in text.items()}
+        return text | {"scores": [2.0 * i, 1.0]}
+
+    assert result.rows == [expected(i) for i in range(5)]
+
+
+def test_composite_key_leads_the_csv_columns(predict):
+    result = predict("store,x,day\ns,1,d", "--output-format", "csv", key="store,day")
+    assert next(result.out.glob("predictions-*")).read_text() == "store,day,y\ns,d,2.0\n"
+
+
+def test_select_never_drops_keys_or_kept_columns(predict, vectors):
+    content = 'id,actual,v\na,1.50,"[1, 2]"'
+    result = predict(content, "--keep", "actual", "--select", "scores", model=vectors)
+    assert result.rows == [{"id": "a", "actual": "1.50", "scores": [2.0, 4.0]}]
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        (["--keep", "label"], "'label' would name both"),
+        (["--select", "nope"], "'label', 'scores'"),
+        (["--keep", "scores_0", "--output-format", "csv"], "two columns named 'scores_0'"),
+        (["--binary", "nope"], "--binary names 'nope'"),
+        (["--signature", "nope"], "'serving_default'"),
+        (["--max-errors", "many"], "--max-errors"),
+        (["--workers", "0"], "--workers"),
+        (["--encoding", "klingon"], "--encoding"),
+        (["--features-from", "x"], "--features-from"),
+        (["--work", "2"], "unrecognized"),
+        (["--", "--runer=Dask"], "--runer"),
+        (["--", "--runner=Nope"], "Nope"),
+    ],
+)
+def test_mistake_in_the_flags_is_exit_2(predict, vectors, flags, named):
+    result = predict('id,label,scores_0,v\na,l,s,"[1, 2]"', *flags, model=vectors)
+    assert result.code == 2 and named in result.stderr
+    assert not result.out.exists()
+
+
+def test_floats_are_the_shortest_text_that_reads_back(predict):
+    result = predict("id,x\na,0.05\nb,nan\nc,-inf\nd,1e-20")
+    assert [row["y"] for row in result.rows] == [0.1, None, None, 2e-20]
+    assert result.stderr.count("NaN or infinity") == 1
+
+
+def test_formulas_are_exact_with_one_warning_or_made_safe(predict):
+    content = "id,x\n=1+1,1\n@a,1\n-5,-1"
+    exact = predict(content, "--output-format", "csv", "--split-size", 6)
+    assert list(exact.y) == ["=1+1", "@a", "-5"]
+    assert exact.stderr.count("--spreadsheet-safe") == 1
+    safe = predict(content, "--output-format", "csv", "--spreadsheet-safe", output="safe")
+    assert safe.y == {"'=1+1": "2.0", "'@a": "2.0", "-5": "-2.0"}
+
+
+@pytest.mark.parametrize(
+    ("output_format", "written"),
+    [
+        ("jsonl", {"b64": "+/8="}),
+        ("csv", "+/8="),
+        ("parquet", b"\xfb\xff"),
+        ("tfrecord", [b"\xfb\xff"]),
+    ],
+)
+def test_bytes_go_in_and_come_out(predict, tmp_path, output_format, written):
+    model = exports.export_function(
+        tmp_path / "m", lambda image: {"out_bytes": tf.identity(image)}, image=(tf.string, [None])
+    )
+    line = '{"id": "cat.jpg", "image": {"b64": "+/8="}}'
+    result = predict(line, "--output-format", output_format, name="in.jsonl", model=model)
+    assert result.rows[0]["out_bytes"] == written
+
+
+@pytest.mark.parametrize("output_format", FORMATS)
+def test_split_with_no_good_row_leaves_a_readable_part(predict, output_format):
+    result = predict("id,x\na,z\nb,2", "--output-format", output_format, "--split-size", 4)
+    assert len(list(result.out.glob("predictions-*"))) == 2
+    assert np.array([row["y"] for row in result.rows], float).ravel().tolist() == [4.0]
+
+
+@pytest.mark.parametrize(("budget", "code"), [("0", 3), ("1", 0), ("25%", 0), ("24.9%", 3)])
+def test_max_errors_decides_the_exit_code(predict, budget, code):
+    result = predict(R + "d,z\n", "--max-errors", budget)
+    assert result.code == code
+    assert "4 rows in: 3 predicted, 1 failed (1 bad_value)" in result.stdout
+    assert result.errors == [
+        {
+            "key": {"id": "d"},
+            "file": "in.csv",
+            "record": 4,
+            "line": 5,
+            "code": "bad_value",
+            "message": "Column 'x' holds 'z', which cannot be read as float32.",
+        }
+    ]
+
+
+def test_json_log_ends_with_the_summary(predict):
+    result = predict("Title\n" + R, "--log-format", "json")
+    warning, summary = map(json.loads, result.stderr.splitlines())
+    assert warning["level"] == "warning"
+    assert (summary["rows_predicted"], summary["output"]) == (3, str(result.out))
