@@ -1,0 +1,96 @@
+"""The demo's data and model: ten clouds of points, and a small network that tells them apart."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keyed_estimator import KeyedHead, Predictor, _tf_compat, add_keys, keyed_receiver_fn
+
+CLASSES, WIDTH = 10, 8
+METHOD = (
+    "Train an Estimator with a KeyedHead, and export it"
+    if _tf_compat.has_estimator()
+    else "Train a Keras model, export it, and add a key to the export"
+)
+
+Row = dict[str, Any]
+
+
+def write_rows(folder: Path, count: int = 2000, files: int = 2) -> tuple[list[Row], dict[str, int]]:
+    """Writes rows to score as JSON Lines. Returns them, and the label of each id."""
+    points, labels = _points(count, seed=2)
+    rows = [{"id": f"row-{i:04}", "x": x} for i, x in enumerate(points.round(2).tolist())]
+    folder.mkdir(parents=True)
+    for index in range(files):
+        lines = (json.dumps(row) + "\n" for row in rows[index * count // files :][: count // files])
+        (folder / f"part-{index}.jsonl").write_text("".join(lines))
+    return rows, {row["id"]: label for row, label in zip(rows, labels.tolist(), strict=True)}
+
+
+def train_and_export(scratch: Path, export: Path, rows: list[Row]) -> list[Row]:
+    """Leaves a keyed SavedModel at `export`, and returns the model's predictions for `rows`."""
+    points, labels = _points(4000, seed=1)  # Training data needs no key.
+    export.parent.mkdir(parents=True, exist_ok=True)
+    train = _with_estimator if _tf_compat.has_estimator() else _with_keras
+    return train(points.astype(np.float32), labels, scratch, export, rows)
+
+
+def _points(count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    centres = np.random.default_rng(0).normal(scale=1.5, size=(CLASSES, WIDTH))
+    random = np.random.default_rng(seed)
+    labels = random.integers(CLASSES, size=count)
+    return centres[labels] + random.normal(size=(count, WIDTH)), labels
+
+
+def _with_estimator(
+    points: np.ndarray, labels: np.ndarray, scratch: Path, export: Path, rows: list[Row]
+) -> list[Row]:
+    estimator = tf.estimator.DNNEstimator(
+        head=KeyedHead(tf.estimator.MultiClassHead(CLASSES), keys="id"),
+        hidden_units=[32],
+        feature_columns=[tf.feature_column.numeric_column("x", [WIDTH])],
+        optimizer=lambda: tf.keras.optimizers.legacy.Adam(0.02),
+        config=tf.estimator.RunConfig(str(scratch), tf_random_seed=0),
+    )
+    batches = tf.data.Dataset.from_tensor_slices
+    estimator.train(lambda: batches(({"x": points}, labels)).repeat(5).batch(100))
+
+    def receiver_fn() -> Any:
+        inputs = {"x": tf.compat.v1.placeholder(tf.float32, [None, WIDTH])}
+        return tf.estimator.export.ServingInputReceiver(inputs, inputs)
+
+    keyed = keyed_receiver_fn(receiver_fn, {"id": tf.string})
+    shutil.move(estimator.export_saved_model(str(scratch / "export"), keyed).decode(), export)
+    columns = {name: [row[name] for row in rows] for name in ("id", "x")}
+    return [
+        {"id": p["id"].decode(), "classes": p["all_class_ids"], "scores": p["probabilities"]}
+        for p in estimator.predict(lambda: batches(columns).batch(100))
+    ]
+
+
+def _with_keras(
+    points: np.ndarray, labels: np.ndarray, scratch: Path, export: Path, rows: list[Row]
+) -> list[Row]:
+    import keras
+
+    keras.utils.set_random_seed(0)
+    layers = [keras.layers.Dense(32, "relu"), keras.layers.Dense(CLASSES, "softmax")]
+    model = keras.Sequential([keras.Input([WIDTH]), *layers])
+    model.compile(keras.optimizers.Adam(0.02), "sparse_categorical_crossentropy")
+    model.fit(points, labels, batch_size=100, epochs=5, verbose=0)
+
+    def classify(x: tf.Tensor) -> dict[str, tf.Tensor]:
+        names = tf.constant([[str(label) for label in range(CLASSES)]])
+        classes = tf.ensure_shape(tf.tile(names, [tf.shape(x)[0], 1]), [None, CLASSES])
+        return {"classes": classes, "scores": model(x)}
+
+    archive = keras.export.ExportArchive()
+    archive.track(model)
+    archive.add_endpoint("serving_default", classify, [tf.TensorSpec([None, WIDTH], name="x")])
+    archive.write_out(str(scratch / "export"), verbose=False)
+    with Predictor(add_keys(scratch / "export", export, "id")) as predictor:
+        return predictor.predict(rows)
