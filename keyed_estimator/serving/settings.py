@@ -34,9 +34,9 @@ class Settings:
     host: str = _setting(
         "127.0.0.1", "HOST", "the address to listen on; there is no authentication and no TLS"
     )
-    port: int | None = _setting(8500, "PORT", "for gRPC; 0 is off, and 'auto' any free port")
+    port: int | None = _setting(8500, "PORT", "the gRPC port; 0 is off, and 'auto' any free port")
     rest_api_port: int | None = _setting(
-        8501, "PORT", "for REST; 0 is off, and 'auto' any free port"
+        8501, "PORT", "the REST port; 0 is off, and 'auto' any free port"
     )
     rest_api_timeout_in_ms: int = _setting(
         30_000, "N", "how long a REST request may take before it gets 504", least=1
@@ -66,7 +66,9 @@ class Settings:
     load_retry_interval_micros: int = _setting(
         60_000_000, "N", "the pause before each of those retries", least=0
     )
-    saved_model_tags: Sequence[str] = _setting(("serve",), "TAG", "of the meta graph to load")
+    saved_model_tags: Sequence[str] = _setting(
+        ("serve",), "TAG", "the tags of the meta graph to load"
+    )
     enable_model_warmup: bool = _setting(
         True, None, "replay assets.extra/tf_serving_warmup_requests before a version serves"
     )
