@@ -149,7 +149,7 @@ def _with_keys(
                 f"The key {name!r} has the shape {key.shape}, and the predictions have "
                 f"{witnesses[0].shape}. Give it one value for each row."
             )
-    return {**outputs, **{n: key_ops.marked_key(n, key, witnesses) for n, key in keys.items()}}
+    return {**outputs, **key_ops.marked_keys(keys, witnesses)}
 
 
 def _specs(tensors: Mapping[Any, Any]) -> dict[Any, key_ops.Spec]:

@@ -8,7 +8,7 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from keyed_estimator.core.signature import Feature
 from keyed_estimator.graph.walk import Graph, Scope, canonical
 
-_PARSERS = ("ParseExample", "ParseExampleV2", "ParseSingleExample")
+PARSERS = ("ParseExample", "ParseExampleV2", "ParseSingleExample")
 
 
 def parsed_features(
@@ -27,7 +27,7 @@ def parsed_features(
     top = Scope(graph, inputs.values())
     input_of = {canonical(tensor): name for name, tensor in sorted(inputs.items(), reverse=True)}
     by_input: dict[str, dict[str, Feature]] = {}
-    for scope, parser in top.find(_PARSERS, graph.needed_for(fetches, inputs.values())):
+    for scope, parser in top.find(PARSERS, graph.needed_for(fetches, inputs.values())):
         serialized = scope.origin(parser.input[0])
         if serialized.node is None:
             features = by_input.setdefault(input_of[serialized.tensor], {})

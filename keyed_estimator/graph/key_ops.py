@@ -13,6 +13,9 @@ from keyed_estimator.core.errors import UsageError
 from keyed_estimator.core.keys import KEY_DTYPES, KEY_MARK
 from keyed_estimator.core.signature import Shape
 
+# Each costs a few nodes, and a model may have hundreds of outputs.
+_MOST_WITNESSES = 4
+
 
 class Spec(NamedTuple):
     """A tensor's dtype, and its shape with the batch dimension; None is an unknown rank."""
@@ -55,24 +58,36 @@ def parse_keys(serialized: tf.Tensor, specs: Mapping[str, Spec]) -> dict[str, tf
     }
 
 
-def marked_key(name: str, key: tf.Tensor, witnesses: Sequence[tf.Tensor] = ()) -> tf.Tensor:
-    """Returns the key under the name that marks it, once it is known to have one entry a row.
+def marked_keys(
+    keys: Mapping[str, tf.Tensor], witnesses: Sequence[tf.Tensor]
+) -> dict[str, tf.Tensor]:
+    """Returns the keys under the name that marks them, once each is known to have one entry a row.
 
     Args:
-        name: For messages.
-        key: Its first dimension is the batch.
+        keys: The first dimension of each is the batch.
         witnesses: Tensors whose first dimension may be the batch. A shape does not say which
-            really is, so the key has to match one of them. With none, nothing is checked.
+            really is, so a key has to match one of them. With none, nothing is checked.
     """
-    checks = []
-    if witnesses:
-        keys, rows = _length(key), tf.concat([_length(tensor) for tensor in witnesses], axis=0)
-        message = [f"The key {name} needs one value for each row. Keys and rows:", keys, rows]
-        checks.append(
-            tf.raw_ops.Assert(condition=tf.reduce_any(tf.equal(keys, rows), 0), data=message)
+    if not witnesses:
+        return {name: tf.identity(key, name=KEY_MARK) for name, key in keys.items()}
+    zero, one = tf.constant([0]), tf.constant([1])
+
+    def length(tensor: tf.Tensor) -> tf.Tensor:
+        # Not tf.shape, which would fold a declared shape into a constant: nothing enforces one.
+        # The appended 1 makes a scalar count as one row.
+        return tf.slice(tf.concat([tf.raw_ops.Shape(input=tensor), one], axis=0), zero, one)
+
+    rows = tf.concat([length(tensor) for tensor in witnesses[:_MOST_WITNESSES]], axis=0)
+    marked = {}
+    for name, key in keys.items():
+        count = length(key)
+        check = tf.raw_ops.Assert(
+            condition=tf.reduce_any(tf.equal(count, rows), zero),
+            data=[f"The key {name} needs one value for each row. Keys and rows:", count, rows],
         )
-    with tf.control_dependencies(checks):
-        return tf.identity(key, name=KEY_MARK)
+        with tf.control_dependencies([check]):
+            marked[name] = tf.identity(key, name=KEY_MARK)
+    return marked
 
 
 def may_be_batched(shape: Shape | None) -> bool:
@@ -92,12 +107,6 @@ def likeliest_batched(tensors: Mapping[Any, Spec]) -> list[Any]:
 
     best = max(map(evidence, tensors), default=None)
     return [name for name in tensors if evidence(name) == best]
-
-
-def _length(tensor: tf.Tensor) -> tf.Tensor:
-    """The first dimension, as a vector of one. A scalar counts as one row."""
-    # Not tf.shape, which would fold a declared shape into a constant: nothing enforces one.
-    return tf.slice(tf.concat([tf.raw_ops.Shape(input=tensor), [1]], axis=0), [0], [1])
 
 
 def _narrowed(name: str, key: tf.Tensor, dtype: tf.DType) -> tf.Tensor:

@@ -13,7 +13,8 @@ from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef, TensorInfo
 
 from keyed_estimator.core.errors import GraphError, ModelError, UsageError, quoted
 from keyed_estimator.core.signature import Backend, Ragged, Signature, Sparse, choose_signature
-from keyed_estimator.savedmodel import failures, proto
+from keyed_estimator.graph.walk import Graph
+from keyed_estimator.savedmodel import failures, op_libraries, proto
 from keyed_estimator.savedmodel.loaders import Loader, ObjectLoader, Parts, SessionLoader
 from keyed_estimator.savedmodel.signatures import signatures_of
 
@@ -53,6 +54,12 @@ class LoadedModel:
         meta_graph = proto.choose_meta_graph(
             proto.read_saved_model(self.export_dir), tags, self.export_dir
         )
+        if missing := op_libraries.register(op_libraries.unknown_ops(Graph(meta_graph.graph_def))):
+            raise ModelError(
+                f"Cannot load {self.export_dir}: TensorFlow {tf.__version__} lacks the op "
+                f"{quoted(missing)}. Install the library that defines it, such as tensorflow-text; "
+                "one of your own has to be imported first."
+            )
         self.signatures = signatures_of(meta_graph)
         # Copies, since a part of a message keeps the whole graph in memory.
         self.signature_defs = {

@@ -15,6 +15,9 @@ from keyed_estimator.savedmodel import proto
 
 _METHODS = {f"tensorflow/serving/{name}": name for name in ("predict", "classify", "regress")}
 
+# Up to this version of the graph format (TensorFlow 1.1), a placeholder's empty shape meant "any".
+_LAST_WITHOUT_SCALAR_PLACEHOLDERS = 21
+
 
 def read_signatures(export_dir: str, tags: Sequence[str] | None = None) -> dict[str, Signature]:
     """Describes each signature of a SavedModel, from its protocol buffer alone.
@@ -33,6 +36,8 @@ def signatures_of(meta_graph: MetaGraphDef) -> dict[str, Signature]:
     signatures = {}
     for name, signature_def in proto.signature_defs(meta_graph).items():
         signature = from_signature_def(name, signature_def)
+        if 0 < meta_graph.graph_def.versions.producer <= _LAST_WITHOUT_SCALAR_PLACEHOLDERS:
+            signature = _scalars_as_unknown(signature)
         inputs = {n: t.tensor_name for n, t in signature.inputs.items() if t.tensor_name}
         takes_text = any(tensor.dtype == "string" for tensor in signature.inputs.values())
         if takes_text and (
@@ -66,6 +71,14 @@ def tensor_names(info: TensorInfo) -> list[str]:
 def all_tensor_names(infos: Mapping[str, TensorInfo]) -> list[str]:
     """The tensors behind all of a signature's inputs, or all of its outputs."""
     return [tensor for name in sorted(infos) for tensor in tensor_names(infos[name])]
+
+
+def _scalars_as_unknown(signature: Signature) -> Signature:
+    inputs, outputs = (
+        {name: dataclasses.replace(t, shape=t.shape or None) for name, t in tensors.items()}
+        for tensors in (signature.inputs, signature.outputs)
+    )
+    return dataclasses.replace(signature, inputs=inputs, outputs=outputs)
 
 
 def _tensor(info: TensorInfo) -> Tensor:

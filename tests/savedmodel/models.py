@@ -3,6 +3,8 @@
 import numpy as np
 import tensorflow as tf
 
+from keyed_estimator.savedmodel.proto import read_saved_model
+
 v1 = tf.compat.v1
 
 
@@ -167,3 +169,12 @@ def keras(path):
 
 
 KINDS = {f.__name__: f for f in (v1_raw, v1_classifier, v2_raw, v2_example, keras)}
+
+
+def with_op_renamed(path, old, new):
+    """Edits an export so that it needs an op which TensorFlow lacks."""
+    saved_model = read_saved_model(str(path))
+    for node in saved_model.meta_graphs[0].graph_def.node:
+        node.op = new if node.op == old else node.op
+    (path / "saved_model.pb").write_bytes(saved_model.SerializeToString())
+    return path

@@ -32,7 +32,7 @@ class Fragment:
                 if name not in keys:
                     keys[name] = self._port(("input", name), spec.dtype)
             witnesses = [self._port(port, dtype) for port, dtype in _witnesses(source).items()]
-            self._keys = {n: key_ops.marked_key(n, key, witnesses) for n, key in keys.items()}
+            self._keys = key_ops.marked_keys(keys, witnesses)
 
     def splice(
         self, scope: str, ports: Mapping[Port, str], *, in_function: bool

@@ -1,0 +1,83 @@
+"""Shows a model's signatures and keys, a request that works, and what would break keyed serving."""
+
+import argparse
+import json
+import shlex
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from keyed_estimator.cli.arguments import add_names
+
+if TYPE_CHECKING:
+    from keyed_estimator.core.signature import Shape, Signature
+    from keyed_estimator.savedmodel.describe import ModelInfo
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a SavedModel, or a folder of versions")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    add_names(parser, "--tags", "show the meta graph with these tags", metavar="TAG")
+
+
+def run(args: argparse.Namespace) -> int:
+    from keyed_estimator.savedmodel.describe import describe
+
+    info = describe(args.model, tags=args.tags)
+    print(json.dumps(info.as_dict(), indent=2) if args.json else "\n".join(_report(info)))
+    return 0
+
+
+def _report(info: "ModelInfo") -> Iterator[str]:
+    yield info.export_dir
+    yield f"  written by TensorFlow {info.tensorflow_version or '(version not recorded)'}"
+    yield f"  tags: {','.join(info.tags) or 'none'}"
+    for tags in info.other_tags:
+        yield f"  another graph, to see with --tags: {','.join(tags) or 'none'}"
+    yield from _warnings(info, None)
+    default = info.default_signature
+    for name in sorted(info.signatures, key=lambda name: name != default):
+        signature = info.signatures[name]
+        notes = filter(None, [signature.method, "the default" if name == default else None])
+        yield f"\nsignature {name} ({', '.join(notes) or 'no method'})"
+        yield from _table(list(_rows(signature)))
+        yield f"  keys: {', '.join(signature.keys) or 'none'}"
+        yield from _warnings(info, name)
+    if info.requests:
+        yield from _try_it(info)
+
+
+def _rows(signature: "Signature") -> Iterator[tuple[str, ...]]:
+    for kind, tensors in ("input", signature.inputs), ("output", signature.outputs):
+        for name, tensor in tensors.items():
+            parsed = kind == "input" and name == signature.example_input
+            note = "serialized tf.Examples" if parsed else "key" if name in signature.keys else ""
+            note = note if tensor.layout == "dense" else tensor.layout
+            yield kind, name, tensor.dtype, _shape(tensor.shape, "any shape"), note
+            for feature_name, feature in (signature.features or {}).items() if parsed else ():
+                need = "required" if feature.required else "optional"
+                shape = _shape(feature.shape, "any length")
+                yield "  feature", feature_name, feature.dtype, shape, need
+
+
+def _shape(shape: "Shape | None", unknown: str) -> str:
+    return unknown if shape is None else str(list(shape))
+
+
+def _table(rows: list[tuple[str, ...]]) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  " + "  ".join(map(str.ljust, row, widths)).rstrip()
+
+
+def _warnings(info: "ModelInfo", signature: str | None) -> Iterator[str]:
+    return (f"  warning: {w.message}" for w in info.warnings if w.signature == signature)
+
+
+def _try_it(info: "ModelInfo") -> Iterator[str]:
+    serve = ["keyed-estimator", "serve", "--model_base_path", info.export_dir]
+    if info.tags and info.tags != ("serve",):
+        serve += ["--saved_model_tags", ",".join(info.tags)]
+    name = info.default_signature if info.default_signature in info.requests else min(info.requests)
+    yield "\nTo try it, serve it and send it made-up values:"
+    yield f"  {shlex.join(serve)}"
+    yield f"  {info.requests[name]}"

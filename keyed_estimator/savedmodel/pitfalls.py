@@ -1,0 +1,143 @@
+"""Finds what would break keyed serving, before a server or a job does."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
+
+from keyed_estimator.core.errors import quoted
+from keyed_estimator.core.signature import Signature, Tensor
+from keyed_estimator.graph.key_ops import may_be_batched
+from keyed_estimator.graph.walk import Graph, Scope, canonical
+from keyed_estimator.savedmodel import proto
+from keyed_estimator.savedmodel.op_libraries import unknown_ops
+from keyed_estimator.savedmodel.sample_request import fits_json
+from keyed_estimator.savedmodel.signatures import all_tensor_names
+
+_PYTHON_OPS = {"EagerPyFunc", "PyFunc", "PyFuncStateless"}
+
+
+@dataclass(frozen=True)
+class Pitfall:
+    """Something that would break keyed serving.
+
+    Attributes:
+        code: Stable, for programs; docs/existing-models.md lists them.
+        message: What is wrong, and what to do.
+        signature: None if it concerns the whole model.
+    """
+
+    code: str
+    message: str
+    signature: str | None = None
+
+
+def find_pitfalls(
+    meta_graph: MetaGraphDef, graph: Graph, signatures: Mapping[str, Signature]
+) -> list[Pitfall]:
+    """The model's pitfalls, and then each signature's."""
+    pitfalls = [Pitfall(*found) for found in _of_model(meta_graph, graph, signatures)]
+    for name, signature in signatures.items():
+        feeds = all_tensor_names(meta_graph.signature_def[name].inputs)
+        for check in _inputs, _outputs, _keys:
+            pitfalls += [Pitfall(*found, name) for found in check(signature, graph, feeds)]
+    return pitfalls
+
+
+Found = Iterator[tuple[str, str]]
+
+
+def _of_model(meta_graph: MetaGraphDef, graph: Graph, signatures: Mapping[str, Signature]) -> Found:
+    if missing := unknown_ops(graph):
+        yield (
+            "missing_op",
+            f"Stock TensorFlow lacks the op {quoted(missing)}. Whatever loads the model needs "
+            "the library that defines it.",
+        )
+    fetches = [t for n in signatures for t in all_tensor_names(meta_graph.signature_def[n].outputs)]
+    if python_ops := graph.ops(graph.needed_for(fetches, ())) & _PYTHON_OPS:
+        yield (
+            "python_op",
+            f"The op {quoted(sorted(python_ops))} calls Python code, which an export does not "
+            "hold. Write that step with TensorFlow ops.",
+        )
+    if (tags := proto.tags_of(meta_graph)) != ("serve",):
+        yield (
+            "unusual_tags",
+            f"The graph's tags are {quoted(tags)}. A server looks for 'serve' alone, unless it is "
+            "given --saved_model_tags.",
+        )
+    if not signatures:
+        yield (
+            "no_signature",
+            "The model has no signature. Save it with tf.saved_model.save(..., signatures=...).",
+        )
+    elif "serving_default" not in signatures:
+        yield (
+            "no_default_signature",
+            "There is no 'serving_default', so each request has to name a signature.",
+        )
+
+
+def _inputs(signature: Signature, graph: Graph, feeds: list[str]) -> Found:
+    if not _open_batch(signature):
+        for name, tensor in signature.inputs.items():
+            takes = f"a fixed batch size of {tensor.shape[0]}" if tensor.shape else "no batch"
+            yield (
+                "fixed_batch",
+                f"The input {name!r} has {takes}, so a server cannot batch its calls. Export "
+                "with None as the first dimension.",
+            )
+    for name, tensor in (*signature.inputs.items(), *signature.outputs.items()):
+        if not fits_json(tensor):
+            kind = tensor.dtype if tensor.layout == "dense" else tensor.layout
+            yield "not_json", f"{name!r} is {kind}, which the REST protocol cannot carry."
+
+
+def _outputs(signature: Signature, graph: Graph, feeds: list[str]) -> Found:
+    fed = {canonical(tensor) for tensor in feeds}
+    for name, tensor in signature.outputs.items():
+        if canonical(tensor.tensor_name) in fed:
+            yield (
+                "fed_and_fetched",
+                f"The output {name!r} is an input's own tensor, which TensorFlow Serving refuses "
+                "to return. Export it through tf.identity.",
+            )
+        elif not _has_batch(signature, tensor) or _is_constant(tensor, graph, fed):
+            yield (
+                "no_batch_dimension",
+                f"The output {name!r} has no batch dimension, so it cannot be paired with keys. "
+                'Leave it out with --select; over REST, send "inputs" and not "instances".',
+            )
+
+
+def _keys(signature: Signature, graph: Graph, feeds: list[str]) -> Found:
+    scope = Scope(graph, feeds)
+    for name, tensor in signature.outputs.items():
+        if "float" in tensor.dtype and tensor.layout == "dense":
+            echoed = name in signature.inputs and scope.origin(tensor.tensor_name).node is None
+            if echoed or name in signature.keys:
+                yield (
+                    "float_key",
+                    f"The key {name!r} is {tensor.dtype}, so long ids would be rounded and could "
+                    "collide. Use string or int64.",
+                )
+
+
+def _open_batch(signature: Signature) -> bool:
+    return any(may_be_batched(tensor.shape) for tensor in signature.inputs.values())
+
+
+def _has_batch(signature: Signature, output: Tensor) -> bool:
+    if may_be_batched(output.shape) or not signature.inputs:
+        return True
+    sizes = {tensor.shape[0] if tensor.shape else 1 for tensor in signature.inputs.values()}
+    return bool(output.shape and not _open_batch(signature) and output.shape[0] in sizes)
+
+
+def _is_constant(output: Tensor, graph: Graph, fed: set[str]) -> bool:
+    """Whether it reads no input, which a signature that declares no shapes would not show."""
+    read = {
+        canonical(t) for node in graph.needed_for([output.tensor_name], fed) for t in node.input
+    }
+    return bool(fed) and output.layout == "dense" and fed.isdisjoint(read)
