@@ -15,7 +15,7 @@ _log = logging.getLogger(__name__)
 Patterns = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 _NOT_DATA = re.compile(
-    r"(?i)^(readme|licen[cs]e|thumbs\.db|desktop\.ini)|\.(md|rst|pdf|html?|png|jpe?g|py|log|crc)$"
+    r"(?i)^((readme|licen[cs]e)(\.txt)?|thumbs\.db|desktop\.ini)$|\.(md|pdf|html?|png|jpe?g|py|crc)$"
 )
 
 

@@ -2,9 +2,10 @@
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +21,7 @@ from keyed_estimator.core.errors import UsageError, quoted
 from keyed_estimator.core.keys import as_names
 from keyed_estimator.core.rows import Rows
 from keyed_estimator.core.signature import Signature
+from keyed_estimator.formats.csv_reader import CsvLayout
 from keyed_estimator.formats.layout import Extent, ReadOptions, Wanted, Warn, ignore_warning
 from keyed_estimator.formats.source import Opener, Source
 from keyed_estimator.formats.writers import PartSpec
@@ -30,6 +32,10 @@ ROW_KEY = "row_key"
 # A split is what a crash loses, and what makes one part.
 _MOST_SPLIT_BYTES = 32 << 20
 _LEAST_SPLIT_BYTES = 4 << 10
+_FILES_AT_ONCE = 8
+
+_In = TypeVar("_In")
+_Out = TypeVar("_Out")
 
 
 @dataclass(frozen=True)
@@ -112,21 +118,24 @@ def open_sources(
     files: Sequence[FileInfo], wiring: Wiring, row_key: bool, options: ReadOptions, warn: Warn
 ) -> list[Source]:
     """Looks at the start of each file, and refuses one that cannot feed the model."""
-    wanted, sources = wanted_columns(wiring, row_key), []
-    for file in files:
-        source = Source.sniff(storage.open_file, file.path, options, wanted, warn)
-        sources.append(source)
+    wanted = wanted_columns(wiring, row_key)
+    sources = _each(lambda f: Source.sniff(storage.open_file, f.path, options, wanted, warn), files)
+    for source in sources:
         if source.layout.columns is None:
             continue
         try:
-            absent = wiring.check_columns((*source.layout.columns, *[ROW_KEY] * row_key), file.path)
+            absent = wiring.check_columns(
+                (*source.layout.columns, *[ROW_KEY] * row_key), source.path
+            )
         except UsageError as error:
-            if set(source.layout.columns).isdisjoint(wanted.names):
+            if isinstance(source.layout, CsvLayout) and not source.layout.positions:
                 hint = "If the file has no header, name its columns with --header-names."
                 raise UsageError(f"{error} {hint}") from None
             raise
         if absent:
-            message = f"{file.path} has no column {quoted(absent)}, so the model's default applies."
+            message = (
+                f"{source.path} has no column {quoted(absent)}, so the model's default applies."
+            )
             warn(f"absent {absent}", message)
     return sources
 
@@ -183,11 +192,10 @@ def plan_splits(
     files: Sequence[FileInfo], sources: Sequence[Source], pieces: Sequence[int]
 ) -> list[dict[str, Any]]:
     """Finds the splits, as they are stored. A file that is divided is read through for this."""
-    return [
-        {"input": position, **extent._asdict()}
-        for position, (file, source) in enumerate(zip(files, sources, strict=True))
-        for extent in source.split(storage.open_file, file.size, pieces[position])
-    ]
+    extents = _each(
+        lambda i: sources[i].split(storage.open_file, files[i].size, pieces[i]), range(len(files))
+    )
+    return [{"input": i, **extent._asdict()} for i, found in enumerate(extents) for extent in found]
 
 
 def splits_of(plan: dict[str, Any], sources: Sequence[Source]) -> list[Split]:
@@ -229,6 +237,15 @@ def check_unchanged(earlier: dict[str, Any], now: dict[str, Any]) -> None:
             f"Cannot resume, because these have changed: {'; '.join(changes)}. "
             "Restore them, or pass --overwrite to start again."
         )
+
+
+def _each(work: Callable[[_In], _Out], items: Iterable[_In]) -> list[_Out]:
+    """Works on several files at once, since remote ones are mostly waited for."""
+    pool = ThreadPoolExecutor(_FILES_AT_ONCE)
+    try:
+        return list(pool.map(work, items))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def with_splits(job: Job, splits: Sequence[Split], *, may_give_up: bool, attempt: str) -> Job:

@@ -6,22 +6,28 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+NONE = np.zeros(0, np.int64)
+
+# If this many values all differ, the column is taken to have too few repeats to look for.
+_SAMPLE = 256
+_TEXT_IDS = {t.id for t in (pa.string(), pa.large_string(), pa.string_view())}
+_BYTES_IDS = {t.id for t in (pa.binary(), pa.large_binary(), pa.binary_view(), pa.binary(1))}
+_LIST_IDS = {t.id for t in (pa.list_(pa.null()), pa.large_list(pa.null()), pa.list_(pa.null(), 1))}
+
 
 def is_list(type_: pa.DataType) -> bool:
     """Whether this is any of Arrow's list types."""
-    types = pa.types
-    return types.is_list(type_) or types.is_large_list(type_) or types.is_fixed_size_list(type_)
+    return type_.id in _LIST_IDS
 
 
 def is_text(type_: pa.DataType) -> bool:
     """Whether this is any of Arrow's string types."""
-    return type_ in (pa.string(), pa.large_string(), pa.string_view())
+    return type_.id in _TEXT_IDS
 
 
 def is_bytes(type_: pa.DataType) -> bool:
     """Whether this is any of Arrow's binary types."""
-    variable = type_ in (pa.binary(), pa.large_binary(), pa.binary_view())
-    return variable or pa.types.is_fixed_size_binary(type_)
+    return type_.id in _BYTES_IDS
 
 
 def leaf_type(type_: pa.DataType) -> pa.DataType:
@@ -35,7 +41,7 @@ def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
-    if is_text(column.type):
+    if is_text(column.type) and column.type != pa.string():
         return column.cast(pa.string())
     if column.type in (pa.large_binary(), pa.binary_view()):
         return column.cast(pa.binary())
@@ -47,6 +53,18 @@ def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
 def mask(flags: pa.Array) -> np.ndarray:
     """A boolean array as numpy, with null as false."""
     return (flags.fill_null(False) if flags.null_count else flags).to_numpy(zero_copy_only=False)
+
+
+def null_mask(column: pa.Array) -> np.ndarray:
+    """Which values are null."""
+    return mask(column.is_null()) if column.null_count else np.zeros(len(column), bool)
+
+
+def text_bytes(column: pa.Array) -> bytes:
+    """All the values of a string or binary array, end to end."""
+    _, offsets, data = column.buffers()
+    bounds = np.frombuffer(offsets, np.int32)[column.offset :]
+    return b"" if data is None else data[bounds[0] : bounds[len(column)]].to_pybytes()
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
@@ -90,9 +108,6 @@ def map_leaves(
     return lists, owners(offsets, refused)
 
 
-NONE = np.zeros(0, np.int64)
-
-
 def as_text(values: pa.Array) -> tuple[pa.Array, np.ndarray]:
     """Bytes as text, and the positions of those that are not UTF-8, which become null."""
     if not is_bytes(values.type):
@@ -115,5 +130,8 @@ def text_or_bytes(value: bytes | None) -> str | bytes | None:
 
 def as_objects(values: pa.Array) -> np.ndarray:
     """Bytes as the object array that TensorFlow takes. Equal values share one Python object."""
+    sample = values[:_SAMPLE]
+    if len(sample.unique()) == len(sample):
+        return values.to_numpy(zero_copy_only=False)
     encoded = values.dictionary_encode()
     return encoded.dictionary.to_numpy(zero_copy_only=False).take(encoded.indices.to_numpy())

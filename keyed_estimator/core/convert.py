@@ -40,7 +40,7 @@ def convert(rows: Rows, name: str, dtype: str, *, rank: int | None, lists: bool)
     spelled = _spelled_in_json(column, dtype, lists, rows.cells)
     if spelled is not None or column.type == JSON or pa.types.is_struct(column.type):
         column = _evened(rows, name, dtype, rank, spelled)
-    null_rows = arrays.mask(column.is_null())
+    null_rows = arrays.null_mask(column)
     offsets: tuple[np.ndarray, ...] = ()
     while arrays.is_list(column.type):
         offsets += (arrays.list_offsets(column),)
@@ -48,13 +48,14 @@ def convert(rows: Rows, name: str, dtype: str, *, rank: int | None, lists: bool)
     column = arrays.plain(column)
 
     converted, refused = _bytes(column) if dtype == "string" else _numbers(column, dtype, rows)
-    absent = arrays.mask(converted.is_null())
-    if (bad := np.flatnonzero(refused | absent if offsets else refused)).size:
+    absent = arrays.null_mask(converted)
+    if (refused := refused | absent if offsets else refused).any():
+        bad = np.flatnonzero(refused)
         bad_rows = arrays.owners(row_offsets(rows.size, offsets), bad)
         culprits = dict(zip(bad_rows.tolist(), column.take(bad).to_pylist(), strict=True))
         rows.failures.add(culprits, "bad_value", lambda row: _refusal(name, culprits[row], dtype))
     if dtype == "string":
-        values = converted.fill_null(b"")
+        values = converted.fill_null(b"") if converted.null_count else converted
     else:
         values, overflowed = _narrowed(converted, dtype)
         rows.failures.add(
@@ -86,7 +87,8 @@ def _bytes(values: pa.Array) -> tuple[pa.Array, np.ndarray]:
         values = values.cast(pa.string())
     elif not (arrays.is_text(type_) or arrays.is_bytes(type_)):
         return pa.nulls(len(values), pa.binary()), arrays.mask(values.is_valid())
-    return values.cast(pa.binary()), np.zeros(len(values), bool)
+    as_bytes = values.view if values.type == pa.string() else values.cast
+    return as_bytes(pa.binary()), np.zeros(len(values), bool)
 
 
 def _b64_or_none(value: Any) -> bytes | None:
@@ -127,7 +129,8 @@ def _narrowed(numbers: pa.Array, dtype: str) -> tuple[np.ndarray, np.ndarray]:
     with np.errstate(over="ignore", invalid="ignore"):
         if "float" in dtype:
             narrow = wide.astype(target)
-            return narrow, np.flatnonzero(np.isinf(narrow) & ~np.isinf(wide))
+            infinite = np.isinf(narrow).nonzero()[0]
+            return narrow, infinite[np.isfinite(wide[infinite])]
         low, high = (0, 1) if dtype == "bool" else (np.iinfo(target).min, np.iinfo(target).max)
         if wide.dtype.kind == "f":
             fits = (wide == np.trunc(wide)) & (wide >= float(low)) & (wide < float(high + 1))
@@ -140,9 +143,7 @@ def _spelled_in_json(column: pa.Array, dtype: str, lists: bool, cells: bool) -> 
     """A mask of the text cells that spell a list or bytes in JSON, or None if there are none."""
     if column.type != pa.string() or not (cells or dtype != "string"):
         return None
-    data = column.buffers()[2]
-    bounds = np.frombuffer(column.buffers()[1], np.int32)[column.offset :][[0, len(column)]]
-    text = b"" if data is None else data[bounds[0] : bounds[1]].to_pybytes()
+    text = arrays.text_bytes(column)
     patterns = []
     if dtype == "string" and b"{" in text:
         patterns.append(_B64_CELL)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -62,7 +63,7 @@ class Signature:
     example_input: str | None = None
     features: Mapping[str, Feature] | None = None
 
-    @property
+    @cached_property
     def keys(self) -> tuple[str, ...]:
         """The outputs that are marked as keys, by name."""
         return tuple(sorted(n for n, t in self.outputs.items() if is_key_tensor(t.tensor_name)))

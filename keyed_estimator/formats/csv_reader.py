@@ -1,6 +1,7 @@
 """Reads CSV and TSV. Arrow parses each block, once the records it would misread are mended."""
 
 import codecs
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import BinaryIO
@@ -16,6 +17,8 @@ from keyed_estimator.core.rows import Failures, Rows
 from keyed_estimator.formats.csv_syntax import Dialect
 from keyed_estimator.formats.layout import DamagedFileError, Extent, Warn
 from keyed_estimator.formats.text import Block, Body
+
+_TOTAL = re.compile(rb'(?i)\W*(grand )?(totals?|sum):?"?[,;|\t]')
 
 
 @dataclass(frozen=True)
@@ -44,10 +47,14 @@ class CsvLayout:
         return self.body.split(file, size, pieces, self.dialect.scan)
 
     def read(self, file: BinaryIO, extent: Extent, warn: Warn) -> Iterator[Rows]:
+        last = None
         for block, line in self.body.blocks(file, extent, self.dialect.scan):
             if len(block):
                 self._warn_of_swallowed_rows(block, line, warn)
                 yield self._rows(block, line)
+                last = block.record(len(block) - 1), line + block.lines[-1]
+        if last and extent.stop is None and _TOTAL.match(last[0]):
+            warn("total", f"the last row, at line {last[1]}, looks like a total. It is scored too.")
 
     def _rows(self, block: Block, line: int) -> Rows:
         failures = Failures()
@@ -64,9 +71,10 @@ class CsvLayout:
             filled = pc.match_substring_regex(arrays.plain(table[str(position)]), r"\S")
             message = f"The row has {position + 1} cells, but the header has {self.named}."
             failures.add(np.flatnonzero(arrays.mask(filled)), "bad_record", message)
-        columns = {}
+        columns, is_ascii = {}, block.data.isascii()
         for name, position in self.positions.items():
-            text, refused = arrays.as_text(arrays.plain(table[str(position)]))
+            cells = arrays.plain(table[str(position)])
+            text, refused = (cells.view(pa.string()), ()) if is_ascii else arrays.as_text(cells)
             message = f"Column {name!r} is not {self.body.encoding}. Pass the file's --encoding."
             failures.add(refused, "bad_record", message)
             if self.dialect.padded and position:

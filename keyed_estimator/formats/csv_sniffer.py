@@ -109,9 +109,10 @@ def _find_header(
     head: bytes, candidates: list[Dialect], wanted: Wanted, search: bool
 ) -> _Header | None:
     names = {loosely(name) for name in wanted.names}
+    early = head[: head.find(b"\n", _HEADER_SEARCH_BYTES) + 1 or None]
     best, best_score = None, (-1, 0, 0)
     for candidate in candidates:
-        block = candidate.scan(head, True)
+        block = candidate.scan(early, True)
         above: list[list[str]] = []
         for i in range(min(len(block), _HEADER_SEARCH_RECORDS if search else 1)):
             record = block.record(i)

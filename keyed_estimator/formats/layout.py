@@ -12,7 +12,7 @@ from keyed_estimator.core.errors import UsageError, quoted
 from keyed_estimator.core.rows import Rows
 
 FORMATS = ("csv", "tsv", "jsonl", "parquet", "tfrecord")
-BLOCK_BYTES = 1 << 20
+BLOCK_BYTES = 2 << 20
 MAX_RECORD_BYTES = 64 << 20
 
 # Takes a kind and a message. A job reports one warning of each kind.

@@ -1,5 +1,6 @@
 """An input file: its compression and format, found from its content, and then its rows."""
 
+import io
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,7 +10,15 @@ from keyed_estimator.core.errors import UsageError
 from keyed_estimator.core.rows import Rows
 from keyed_estimator.formats.csv_sniffer import sniff_csv
 from keyed_estimator.formats.json_reader import sniff_json
-from keyed_estimator.formats.layout import EmptyLayout, Extent, Layout, ReadOptions, Wanted, Warn
+from keyed_estimator.formats.layout import (
+    MAX_RECORD_BYTES,
+    EmptyLayout,
+    Extent,
+    Layout,
+    ReadOptions,
+    Wanted,
+    Warn,
+)
 from keyed_estimator.formats.parquet_reader import sniff_parquet
 from keyed_estimator.formats.streams import Read, compression_of, decompressed, naming, read_fully
 from keyed_estimator.formats.text import find_encoding, in_utf8
@@ -92,11 +101,15 @@ def _sniff(file: BinaryIO, path: str, options: ReadOptions, wanted: Wanted, warn
         # Imported here, so that the other formats need no TensorFlow.
         from keyed_estimator.formats.tfrecord_reader import sniff_tfrecord
 
-        return sniff_tfrecord(head, wanted)
+        return sniff_tfrecord(_continued(head, file.read), wanted)
 
     whole = len(head) < _HEAD_BYTES
+    # However long they are, the head holds a header and a row.
+    while not whole and max(map(head.count, b"\r\n")) < 3 and len(head) <= MAX_RECORD_BYTES:
+        more = read_fully(file.read, len(head))
+        head, whole = head + more, len(more) < len(head)
     encoding = find_encoding(head, file.read, options.encoding, warn)
-    text = head if encoding == "utf-8" else _transcoded(head, encoding)
+    text = head if encoding == "utf-8" else in_utf8(io.BytesIO(head).read, encoding)(4 * len(head))
     if options.input_format is None and re.match(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"', text):
         format_ = "jsonl"
     if format_ == "jsonl":
@@ -104,10 +117,10 @@ def _sniff(file: BinaryIO, path: str, options: ReadOptions, wanted: Wanted, warn
     return sniff_csv(text, whole, encoding, options, wanted, warn)
 
 
-def _transcoded(head: bytes, encoding: str) -> bytes:
-    pieces = iter([head])
-    read: Read = in_utf8(lambda size: next(pieces, b""), encoding)
-    return read(4 * len(head))
+def _continued(head: bytes, read: Read) -> Read:
+    """A reader of a file whose head has been read already."""
+    rest = io.BytesIO(head)
+    return lambda size: rest.read(size) or read(size)
 
 
 def _format_by_content(head: bytes) -> str | None:

@@ -21,7 +21,7 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16-be",
     codecs.BOM_UTF8: "utf-8",
 }
-_ASCII_SEARCH_BLOCKS = 64
+_ASCII_SEARCH_BLOCKS = 16
 
 
 @dataclass(frozen=True)

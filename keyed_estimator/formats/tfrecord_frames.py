@@ -44,7 +44,7 @@ def read_frames(read: Read, offset: int) -> Iterator[Frames]:
         DamagedFileError: A length is corrupt or beyond the limit, or the last frame is cut short.
     """
     data = b""
-    while more := read_fully(read, max(2 * layout.BLOCK_BYTES, len(data))):
+    while more := read_fully(read, max(layout.BLOCK_BYTES, len(data))):
         data += more
         # Each length says where the next one is, so this is the one loop that runs for each row.
         bounds, position, last, length_at = [0], 0, len(data) - HEADER, _LENGTH.unpack_from

@@ -4,8 +4,6 @@ TensorFlow's parser decodes each block. If one record has another kind of value 
 records had, or is no Example, the block is decoded one record at a time.
 """
 
-import contextlib
-import io
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,8 +18,8 @@ from google.protobuf.message import DecodeError
 from keyed_estimator.core.arrays import offsets_of
 from keyed_estimator.core.rows import SERIALIZED, Failures, Rows
 from keyed_estimator.core.values import column_of
-from keyed_estimator.formats.layout import DamagedFileError, Extent, Wanted, Warn, cut
-from keyed_estimator.formats.streams import read_extent
+from keyed_estimator.formats.layout import Extent, Wanted, Warn, cut
+from keyed_estimator.formats.streams import Read, read_extent
 from keyed_estimator.formats.tfrecord_frames import read_frames
 
 _DTYPES = {"bytes_list": "string", "float_list": "float32", "int64_list": "int64"}
@@ -54,7 +52,8 @@ class TfRecordLayout:
             records = frames.records()
             try:
                 rows = self._decode_together(records)
-            except tf.errors.InvalidArgumentError:
+            except (tf.errors.InvalidArgumentError, UnicodeDecodeError):
+                # TensorFlow quotes the record in its message, and may then fail to decode that.
                 rows = self._decode_apart(records)
             if self.whole:
                 rows.columns[SERIALIZED] = pa.array(records, pa.binary())
@@ -94,12 +93,9 @@ class TfRecordLayout:
         return values if name in self.lists or len(values) > 1 else next(iter(values), None)
 
 
-def sniff_tfrecord(head: bytes, wanted: Wanted) -> TfRecordLayout:
-    """Describes a file from the Examples in its first bytes."""
-    records: list[bytes] = []
-    with contextlib.suppress(DamagedFileError):  # The head of a file ends anywhere.
-        for frames in read_frames(io.BytesIO(head).read, 0):
-            records += frames.records()
+def sniff_tfrecord(read: Read, wanted: Wanted) -> TfRecordLayout:
+    """Describes a file from its first block of Examples."""
+    records = next((frames.records() for frames in read_frames(read, 0)), [])
     kinds: dict[str, Counter[tuple[str, bool]]] = {}
     for record in records[:: max(1, len(records) // _SAMPLE_RECORDS)]:
         for name, feature in (_features(record) or {}).items():

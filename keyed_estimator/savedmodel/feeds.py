@@ -80,7 +80,7 @@ class Feeds:
             dtype = self._signature.outputs[name].dtype
             scratch = Rows(self._rows.size, self._rows.columns)
             column = convert(scratch, name, dtype, rank=None, lists=False)
-        column = column.take(positions)
+        column = column if len(positions) == len(column) else column.take(positions)
         if column.missing.any() or len(column.values) != echo.size:
             # A key of variable length comes back padded, so only its own values are compared.
             counts = np.where(column.missing, 0, np.diff(column.row_offsets()))
@@ -112,6 +112,8 @@ class Feeds:
     ) -> tuple[list[tuple[int, ...]], np.ndarray]:
         """The shapes in which rows are fed, and the index of each row's."""
         failures = self._rows.failures
+        if not column.offsets and (fit := _fitted((), wanted)) is not None:
+            return [fit], np.zeros(len(column), np.int8)
         shapes, uneven = column.shapes()
         failures.add(uneven, "bad_value", f"Column {name!r} holds lists of unequal lengths.")
         if (shapes == shapes[:1]).all():
@@ -162,7 +164,7 @@ class Feeds:
 
     def _require(self, name: str, column: Nested) -> None:
         message = f"Column {name!r} has no value, and the model has no default for it."
-        self._rows.failures.add(np.flatnonzero(column.missing), "missing_value", message)
+        self._rows.failures.add(column.missing.nonzero()[0], "missing_value", message)
 
 
 def _is_encoded_from_columns(signature: Signature, columns: Mapping[str, object]) -> bool:

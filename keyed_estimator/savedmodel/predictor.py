@@ -15,7 +15,6 @@ from keyed_estimator.core.rows import SERIALIZED, Columns, Rows
 from keyed_estimator.core.signature import Backend
 from keyed_estimator.core.values import CONVERSION_ERRORS, column_of
 from keyed_estimator.savedmodel.locate import find_model
-from keyed_estimator.savedmodel.runner import LoadedModel
 from keyed_estimator.savedmodel.scorer import Scorer
 from keyed_estimator.savedmodel.wiring import Names, Wiring
 
@@ -48,6 +47,9 @@ class Predictor:
         tags: Sequence[str] | None = None,
         batch_size: int | None = None,
     ) -> None:
+        # Imported here, so that a REST client, which shares this module, needs no TensorFlow.
+        from keyed_estimator.savedmodel.runner import LoadedModel
+
         self._model = LoadedModel(find_model(model), tags=tags)
         backend = self._model.backend(signature)
         wiring = Wiring.of(backend.signature, keys=keys, keep=keep, select=select)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -84,14 +85,14 @@ class Wiring:
             **{name: feature.dtype for name, feature in (signature.features or {}).items()},
         }
 
-    @property
+    @cached_property
     def is_unbatched(self) -> bool:
         """Whether the model takes one row a call, as scalars."""
         inputs = {n: t for n, t in self.signature.inputs.items() if n not in self.signature.keys}
         scalars = bool(inputs) and all(tensor.shape == () for tensor in inputs.values())
         return scalars and self.signature.example_input is None
 
-    @property
+    @cached_property
     def fixed_batch_size(self) -> int | None:
         """The number of rows that every call must have, if there is one."""
         sizes = (t.shape[0] for t in self.signature.inputs.values() if t.shape)

@@ -131,6 +131,7 @@ def test_bad_row_fails_alone_with_its_line(predict, content, scored, failed, sai
         ('id,n,x\na,"5 nail,1\nb,6",2\n', "each look like a row"),
         ("id,x\ncafé,1".encode("cp1252"), "Windows-1252"),
         ("Title\n" + R, "above the header"),
+        (R + "Total,6\n", "looks like a total"),
     ],
 )
 def test_doubtful_file_gets_a_warning(predict, content, warning):

@@ -175,6 +175,14 @@ def test_folder_of_mixed_files_is_read_but_for_its_side_files(predict, tmp_path)
     assert "README.md" in result.stderr
 
 
+@pytest.mark.parametrize("name", ["in.jsonl", "in.tfrecord"])
+def test_long_first_record_still_shows_the_columns_types(predict, tmp_path, name):
+    row = {"id": 7, "x": 1.0, "image": "i" * (5 << 20)}
+    content = json.dumps(row) + "\n" if name == "in.jsonl" else None
+    jobs.write_tfrecord(tmp_path / "in.tfrecord", [row])
+    assert predict(content, "--output-format", "parquet", name=name).rows == [{"id": 7, "y": 2}]
+
+
 def test_pattern_that_matches_nothing_is_named(predict):
     result = predict(None, name="none-*.csv")
     assert result.code == 2 and "none-*.csv" in result.stderr
