@@ -3,6 +3,7 @@ queries the model over REST. Prints keyed rows from each step, and the commands 
 
 import argparse
 import json
+import logging
 import shlex
 import shutil
 from collections.abc import Iterable, Mapping
@@ -62,6 +63,7 @@ def run(args: argparse.Namespace) -> int:
     )  # fmt: skip
 
     _step("4. Ask over REST, in TensorFlow Serving's protocol")
+    logging.getLogger("keyed_estimator.serving").setLevel(logging.WARNING)
     request = json.dumps({"instances": rows[:1]}, separators=(",", ":"))
     _command("keyed-estimator", "serve", "--model_name", "demo", "--model_base_path", model)
     _command("curl", "-d", request, "http://127.0.0.1:8501/v1/models/demo:predict")

@@ -1,0 +1,50 @@
+"""Prints docs/commands.md from the command's own parser. `make docs` runs it."""
+
+import argparse
+
+from keyed_estimator.cli.main import build_parser
+
+INTRODUCTION = """\
+# Commands
+
+<!-- Made by `make docs` from the help texts in keyed_estimator/cli. -->
+
+Results go to stdout; progress, warnings and errors go to stderr. A flag that takes names may be
+repeated or given a list with commas. Flags cannot be abbreviated. Every command takes `--verbose`,
+which shows tracebacks and TensorFlow's and Beam's logs, and `--log-format json`.
+
+| Exit | Meaning |
+| --- | --- |
+| 0 | Done, with no more bad rows than `--max-errors` |
+| 1 | The job failed and left no manifest; `--resume` goes on from there. For `verify`: a row is missing, extra or damaged |
+| 2 | A mistake found before any row was scored: a path, a flag, a missing column, a clash of names, an output folder in use |
+| 3 | Every good row was written, but there were more bad rows than `--max-errors` |
+| 130 | Stopped by Ctrl-C |
+
+Each command is a thin call to the library, whose keyword arguments are the flags' names (`keys` for
+`--key`): `describe`, `add_keys`, `batch_predict`, `verify`, `Client` and `serving.server.Server`.
+Every error that they raise derives from `KeyedEstimatorError`.
+"""  # noqa: E501
+
+
+def _row(action, parser):
+    flag = " ".join(action.option_strings[-1:])
+    value = action.metavar or "|".join(action.choices or ()) or action.dest.upper()
+    words = f"{flag} {value if action.nargs != 0 else ''}{'...' * (action.nargs == '+')}".strip()
+    meaning = action.help % {**vars(action), "prog": parser.prog}
+    meaning = ("Required. " if action.required and flag else "") + meaning[0].upper() + meaning[1:]
+    return "| `{}` | {} |".format(*(text.replace("|", "\\|") for text in (words, meaning)))
+
+
+def reference():
+    commands = next(a for a in build_parser()._actions if isinstance(a, argparse._SubParsersAction))
+    sections = [INTRODUCTION]
+    for name, parser in commands.choices.items():
+        actions = [a for a in parser._actions if a.dest not in ("help", "verbose", "log_format")]
+        table = ["| Argument | Meaning |", "| --- | --- |", *(_row(a, parser) for a in actions)]
+        sections.append(f"## {name}\n\n{parser.description.strip()}\n\n" + "\n".join(table) + "\n")
+    return "\n".join(sections)
+
+
+if __name__ == "__main__":
+    print(reference(), end="")

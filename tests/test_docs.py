@@ -1,0 +1,69 @@
+"""The docs' examples run, their links lead somewhere, and the command reference is up to date."""
+
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests import command_reference, jobs, run_page
+from tests.conftest import HAS_ESTIMATOR
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+RUN = "import sys, pathlib; sys.path += [sys.argv[1]]; import tests.run_page as p; p.run(pathlib.Path(sys.argv[2]))"  # noqa: E501
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("demo")
+    done = subprocess.run([*jobs.COMMAND, "demo"], cwd=folder, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    return folder / "keyed-estimator-demo", done.stdout
+
+
+def test_demo_shows_the_same_keyed_rows_at_each_step(demo):
+    rows = re.findall(r"id=(\S+)  class=(\d)  score=(\S+)", demo[1])
+    assert [key for key, _, _ in rows] == ["row-0000", "row-0001", "row-0002"] * 3
+    for (_, label, score), (_, first_label, first_score) in zip(rows, rows[:3] * 3, strict=True):
+        assert (label, float(score)) == (first_label, pytest.approx(float(first_score), abs=2e-4))
+    assert float(re.search(r"([\d.]+)% are right", demo[1])[1]) > 80
+
+
+def test_demo_leaves_other_folders_alone(cli, tmp_path):
+    (tmp_path / "model").mkdir()
+    assert cli("demo", "--dir", tmp_path)[0] == 2
+    assert list(tmp_path.iterdir()) == [tmp_path / "model"]
+
+
+@pytest.mark.parametrize("page", filter(run_page.examples, PAGES), ids=lambda page: page.name)
+def test_examples_run(page, demo, tmp_path):
+    if not HAS_ESTIMATOR and any("tf.estimator" in b["code"] for b in run_page.examples(page)):
+        pytest.skip("tf.estimator left TensorFlow in 2.16")
+    shutil.copytree(demo[0], tmp_path / demo[0].name)
+    done = subprocess.run(
+        [sys.executable, "-c", RUN, ROOT, page], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!http)([\w./-]+)[)#]", page.read_text(encoding="utf-8"))
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_command_reference_is_up_to_date():
+    assert (ROOT / "docs/commands.md").read_text() == command_reference.reference(), (
+        "Run make docs."
+    )
+
+
+def test_import_and_help_load_neither_tensorflow_nor_beam():
+    script = (
+        "import sys, keyed_estimator.cli.main as m; m.build_parser().format_help();"
+        "print(*sorted({'tensorflow', 'apache_beam', 'numpy'} & set(sys.modules)))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "\n"
