@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import operator
 import sys
 import types
 from collections.abc import Callable, Sequence
@@ -13,7 +14,7 @@ from tensorflow.core.function.polymorphism import function_type
 from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.eager import context
 from tensorflow.python.framework import op_def_registry
-from tensorflow.python.util import function_utils
+from tensorflow.python.util import deprecation, function_utils
 
 from keyed_estimator.core.errors import UsageError
 
@@ -35,9 +36,9 @@ def require_estimator(what: str) -> None:
         )
 
 
-def head_base() -> type:
-    """`tf.estimator.Head`, or a stand-in that lets a subclass be defined without it."""
-    return tf.estimator.Head if has_estimator() else object
+def estimator_class(name: str) -> type:
+    """A class below `tf.estimator`, or a stand-in that lets a subclass be defined without it."""
+    return operator.attrgetter(name)(tf.estimator) if has_estimator() else object
 
 
 def is_multi_head_train_op_fn(train_op_fn: object) -> bool:
@@ -92,6 +93,11 @@ def session_callable(
 def eager_mode() -> AbstractContextManager[None]:
     """Runs ops eagerly, even in a program that has turned eager execution off."""
     return context.eager_mode()
+
+
+def no_deprecation_warnings() -> AbstractContextManager[None]:
+    """For calls that have no successor, whose warnings would send our users nowhere."""
+    return deprecation.silence()
 
 
 def is_registered(op: str) -> bool:

@@ -50,8 +50,12 @@ def _rows(signature: "Signature") -> Iterator[tuple[str, ...]]:
     for kind, tensors in ("input", signature.inputs), ("output", signature.outputs):
         for name, tensor in tensors.items():
             parsed = kind == "input" and name == signature.example_input
-            note = "serialized tf.Examples" if parsed else "key" if name in signature.keys else ""
-            note = note if tensor.layout == "dense" else tensor.layout
+            if parsed:
+                note = "serialized tf.Examples"
+            elif tensor.layout != "dense":
+                note = tensor.layout
+            else:
+                note = "key" if name in signature.keys else ""
             yield kind, name, tensor.dtype, _shape(tensor.shape, "any shape"), note
             for feature_name, feature in (signature.features or {}).items() if parsed else ():
                 need = "required" if feature.required else "optional"
@@ -77,7 +81,7 @@ def _try_it(info: "ModelInfo") -> Iterator[str]:
     serve = ["keyed-estimator", "serve", "--model_base_path", info.export_dir]
     if info.tags and info.tags != ("serve",):
         serve += ["--saved_model_tags", ",".join(info.tags)]
-    name = info.default_signature if info.default_signature in info.requests else min(info.requests)
+    name = min(info.requests, key=lambda name: name != info.default_signature)
     yield "\nTo try it, serve it and send it made-up values:"
     yield f"  {shlex.join(serve)}"
     yield f"  {info.requests[name]}"

@@ -1,13 +1,14 @@
 """What AdaNet needs: a shim to run on TensorFlow 2.15, and care to export the right candidate."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
 
 from keyed_estimator import _tf_compat
 from keyed_estimator.core.errors import ModelError
+from keyed_estimator.core.keys import is_key_tensor
 
 _SUBNETWORK_SCOPE = re.compile(r"(^|/)adanet/iteration_\d+/subnetwork_")
 
@@ -30,50 +31,53 @@ def building_subnetwork() -> bool:
     return _SUBNETWORK_SCOPE.search(tf.compat.v1.get_variable_scope().name) is not None
 
 
-def follow_best_candidate(spec: Any, keys: Sequence[str]) -> Any:
+def follow_best_candidate(spec: Any, key: str) -> Any:
     """Returns a keyed spec whose Predict signatures survive AdaNet's choice among candidates.
 
     AdaNet picks the best candidate's Classify and Regress outputs. For a Predict signature it
     copies the *first* candidate's outputs and calls `update` with the best one's predictions.
     `scores` is not a prediction's name, so the first candidate's would be served, in silence.
     """
-
-    class Output(tf.estimator.export.PredictOutput):
-        def __init__(self, outputs: "_CandidateOutputs") -> None:
-            super().__init__(outputs)
-            self._candidate_outputs = outputs
-
-        @property
-        def outputs(self) -> "_CandidateOutputs":
-            return self._candidate_outputs
-
-    export_outputs = dict(spec.export_outputs)
+    signatures = dict(spec.export_outputs)
     for name, output in spec.export_outputs.items():
         if isinstance(output, tf.estimator.export.PredictOutput):
-            export_outputs[name] = Output(_CandidateOutputs(output.outputs, name, keys))
+            signatures[name] = _CandidateSignature(_CandidateOutputs(output.outputs, name, key))
     # The way back from a candidate's key to its signatures, which `update` takes.
-    spec.predictions[keys[0]].candidate_signatures = export_outputs
-    return spec._replace(export_outputs=export_outputs)
+    spec.predictions[key].candidate_signatures = signatures
+    return spec._replace(export_outputs=signatures)
 
 
 class _CandidateOutputs(dict[str, tf.Tensor]):
     """One signature's outputs: an ordinary dict to all but AdaNet."""
 
-    def __init__(self, outputs: Mapping[str, tf.Tensor], signature: str, keys: Sequence[str]):
+    def __init__(self, outputs: Mapping[str, tf.Tensor], signature: str, key: str) -> None:
         super().__init__(outputs)
         self._signature = signature
-        self._keys = keys
+        self._key = key
 
     def update(self, other: Any = (), /, **more: tf.Tensor) -> None:  # type: ignore[override]
         """Given AdaNet's best predictions, makes the same choice for each of these outputs."""
-        best_key = other.get(self._keys[0]) if isinstance(other, Mapping) else None
+        best_key = other.get(self._key) if isinstance(other, Mapping) else None
         if not (isinstance(best_key, tf.Tensor) and "best_predictions" in best_key.name):
             super().update(other, **more)
             return
         candidates, index = _choice_behind(best_key)
-        for name in self.keys() - set(self._keys):
-            outputs = [signatures[self._signature].outputs[name] for signatures in candidates]
-            self[name] = tf.stack(outputs)[index]
+        for name, tensor in list(self.items()):
+            if not is_key_tensor(tensor.name):  # All have the same keys, and these bear the mark.
+                outputs = [signatures[self._signature].outputs[name] for signatures in candidates]
+                self[name] = tf.stack(outputs)[index]
+
+
+class _CandidateSignature(_tf_compat.estimator_class("export.PredictOutput")):  # type: ignore[misc]
+    """Keeps the outputs that it is given, where `PredictOutput` copies them to a plain dict."""
+
+    def __init__(self, outputs: _CandidateOutputs) -> None:
+        super().__init__(outputs)
+        self._candidate_outputs = outputs
+
+    @property
+    def outputs(self) -> _CandidateOutputs:
+        return self._candidate_outputs
 
 
 def _choice_behind(best_key: tf.Tensor) -> tuple[list[Mapping[str, Any]], tf.Tensor]:

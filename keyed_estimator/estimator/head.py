@@ -7,11 +7,12 @@ import tensorflow as tf
 
 from keyed_estimator import _tf_compat
 from keyed_estimator.core.errors import UsageError
+from keyed_estimator.core.keys import as_names
 from keyed_estimator.estimator import adanet
 from keyed_estimator.estimator.spec import Keys
 
 
-class KeyedHead(_tf_compat.head_base()):  # type: ignore[misc]
+class KeyedHead(_tf_compat.estimator_class("Head")):  # type: ignore[misc]
     """Wraps any head, so that predictions and exports carry each row's key.
 
     ```python
@@ -49,7 +50,9 @@ class KeyedHead(_tf_compat.head_base()):  # type: ignore[misc]
                 f"{head!r}. For an estimator, use forward_features."
             )
         self._head = head
-        self._keys = Keys(() if keys is None else keys, sparse_default_values)
+        names = as_names(keys, "keys")
+        self._keys = Keys(names, sparse_default_values)
+        self._first_key = names[0]
 
     def create_estimator_spec(self, features: Any, mode: str, *args: Any, **kwargs: Any) -> Any:
         """Returns the inner head's spec, with the keys added in PREDICT mode."""
@@ -70,9 +73,7 @@ class KeyedHead(_tf_compat.head_base()):  # type: ignore[misc]
     def _keyed(self, spec: Any, features: Any, mode: str) -> Any:
         if mode != tf.estimator.ModeKeys.PREDICT or adanet.building_subnetwork():
             return spec
-        return adanet.follow_best_candidate(
-            self._keys.add_to(spec, features), self._keys.names or ()
-        )
+        return adanet.follow_best_candidate(self._keys.add_to(spec, features), self._first_key)
 
     # The rest is the inner head's. What `Head` defines must be named, or it would hide that.
 

@@ -46,7 +46,7 @@ class SessionLoader:
         self._lock = threading.Lock()
         self._session = tf.compat.v1.Session(graph=tf.Graph(), config=_session_config(threads))
         try:
-            with self._session.graph.as_default():
+            with self._session.graph.as_default(), _tf_compat.no_deprecation_warnings():
                 tf.compat.v1.saved_model.load(self._session, tags, export_dir, clear_devices=True)
         except BaseException:
             self._session.close()

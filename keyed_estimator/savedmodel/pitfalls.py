@@ -12,7 +12,7 @@ from keyed_estimator.graph.walk import Graph, Scope, canonical
 from keyed_estimator.savedmodel import proto
 from keyed_estimator.savedmodel.op_libraries import unknown_ops
 from keyed_estimator.savedmodel.sample_request import fits_json
-from keyed_estimator.savedmodel.signatures import all_tensor_names
+from keyed_estimator.savedmodel.signatures import all_tensor_names, fixed_batch_size
 
 _PYTHON_OPS = {"EagerPyFunc", "PyFunc", "PyFuncStateless"}
 
@@ -80,8 +80,8 @@ def _of_model(meta_graph: MetaGraphDef, graph: Graph, signatures: Mapping[str, S
 
 
 def _inputs(signature: Signature, graph: Graph, feeds: list[str]) -> Found:
-    if not _open_batch(signature):
-        for name, tensor in signature.inputs.items():
+    for name, tensor in signature.inputs.items():
+        if not may_be_batched(tensor.shape):
             takes = f"a fixed batch size of {tensor.shape[0]}" if tensor.shape else "no batch"
             yield (
                 "fixed_batch",
@@ -124,15 +124,10 @@ def _keys(signature: Signature, graph: Graph, feeds: list[str]) -> Found:
                 )
 
 
-def _open_batch(signature: Signature) -> bool:
-    return any(may_be_batched(tensor.shape) for tensor in signature.inputs.values())
-
-
 def _has_batch(signature: Signature, output: Tensor) -> bool:
     if may_be_batched(output.shape) or not signature.inputs:
         return True
-    sizes = {tensor.shape[0] if tensor.shape else 1 for tensor in signature.inputs.values()}
-    return bool(output.shape and not _open_batch(signature) and output.shape[0] in sizes)
+    return bool(output.shape and output.shape[0] == fixed_batch_size(signature))
 
 
 def _is_constant(output: Tensor, graph: Graph, fed: set[str]) -> bool:

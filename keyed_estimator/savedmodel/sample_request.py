@@ -12,14 +12,21 @@ import tensorflow as tf
 
 from keyed_estimator.core.signature import Signature, Tensor
 from keyed_estimator.graph.features import PARSERS
-from keyed_estimator.graph.key_ops import may_be_batched
 from keyed_estimator.graph.walk import Graph, Scope, canonical
+from keyed_estimator.savedmodel.signatures import fixed_batch_size
 
 _JSON_DTYPES = {
     *("bool", "string", "float32", "float64"),
     *("int8", "int16", "int32", "int64", "uint8", "uint32", "uint64"),
 }
 _IMAGE_DECODERS = {"DecodeAndCropJpeg", "DecodeImage", "DecodeJpeg", "DecodePng"}
+_MESSAGE_DECODERS = {
+    *("DecodeProtoV2", "ParseSequenceExample"),
+    *("ParseSequenceExampleV2", "ParseSingleSequenceExample"),
+}
+
+# Fit for a vocabulary, and for a conversion to a number.
+_WORD = "1"
 
 # For a dimension that the model leaves open: enough to survive its convolutions and pooling.
 _IMAGE_SIDE = 224
@@ -75,6 +82,7 @@ class _Samples:
 
     def __init__(self, signature: Signature, graph: Graph) -> None:
         self._signature = signature
+        self._rows = fixed_batch_size(signature) or 1
         feeds = [tensor.tensor_name for tensor in signature.inputs.values()]
         self._scope = Scope(graph, feeds)
         self._nodes = graph.needed_for((t.tensor_name for t in signature.outputs.values()), feeds)
@@ -112,24 +120,19 @@ class _Samples:
 
     def _shape(self, tensor: Tensor) -> tuple[int, ...]:
         if not tensor.shape:
-            return (self._rows(),) if tensor.shape is None else ()
+            return (self._rows,) if tensor.shape is None else ()
         rows, *rest = tensor.shape
         usual = (
             _IMAGE_SIDE if len(rest) == 3 else 1 if tensor.dtype == "string" else _SEQUENCE_LENGTH
         )
-        return (rows or self._rows(), *(usual if size is None else size for size in rest))
-
-    def _rows(self) -> int:
-        """One, unless the model fixes its batch size and only its keys leave it open."""
-        signature = self._signature
-        shapes = [t.shape for name, t in signature.inputs.items() if name not in signature.keys]
-        if any(map(may_be_batched, shapes)):
-            return 1
-        return next((shape[0] for shape in shapes if shape and shape[0]), 1)
+        return (rows or self._rows, *(usual if size is None else size for size in rest))
 
     def _text(self, name: str) -> str | bytes:
-        if name in self._signature.keys or self._ops.isdisjoint(_IMAGE_DECODERS):
-            return "1"  # Fit for a vocabulary, and for a conversion to a number.
+        if name in self._signature.keys:
+            return _WORD
+        if self._ops.isdisjoint(_IMAGE_DECODERS):
+            # The empty text is a sound message of every type.
+            return _WORD if self._ops.isdisjoint(_MESSAGE_DECODERS) else ""
         # Each decoder takes either format, but only a JPEG has a header to crop by.
         jpeg_only = not self._ops.isdisjoint({"DecodeAndCropJpeg", "ExtractJpegShape"})
         with tf.Graph().as_default(), tf.compat.v1.Session() as session:

@@ -10,6 +10,7 @@ from tensorflow.core.protobuf.struct_pb2 import TypeSpecProto
 
 from keyed_estimator.core.signature import Layout, Shape, Signature, Tensor
 from keyed_estimator.graph.features import parsed_features
+from keyed_estimator.graph.key_ops import may_be_batched
 from keyed_estimator.graph.walk import Graph
 from keyed_estimator.savedmodel import proto
 
@@ -56,6 +57,17 @@ def from_signature_def(name: str, signature_def: SignatureDef) -> Signature:
         inputs={n: _tensor(signature_def.inputs[n]) for n in sorted(signature_def.inputs)},
         outputs={n: _tensor(signature_def.outputs[n]) for n in sorted(signature_def.outputs)},
     )
+
+
+def fixed_batch_size(signature: Signature) -> int | None:
+    """The one number of rows that a signature takes, or None if an input leaves that open.
+
+    Keys do not count, since they take any number even where the model does not.
+    """
+    shapes = [t.shape for name, t in signature.inputs.items() if name not in signature.keys]
+    if not shapes or any(map(may_be_batched, shapes)):
+        return None
+    return next((shape[0] for shape in shapes if shape), 1)
 
 
 def tensor_names(info: TensorInfo) -> list[str]:

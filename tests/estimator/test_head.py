@@ -196,6 +196,14 @@ def test_the_rest_of_the_interface_is_the_inner_heads():
     assert KeyedHead(v1_head(), "id").create_loss.__name__ == "create_loss"
 
 
+def test_a_sparse_key_takes_its_default():
+    head = KeyedHead(tf.estimator.RegressionHead(), "id", sparse_default_values={"id": -1})
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        key = tf.SparseTensor([[2, 0], [0, 0]], [9, 7], [3, 1])
+        spec = head.create_estimator_spec({"id": key}, "infer", tf.zeros([3, 1]))
+        assert session.run(spec.predictions["id"]).tolist() == [[7], [-1], [9]]
+
+
 def test_the_tpu_spec_is_keyed_too():
     head = KeyedHead(tf.estimator.RegressionHead(), "id")
     with tf.Graph().as_default():

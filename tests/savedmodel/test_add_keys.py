@@ -7,6 +7,7 @@ from numpy.testing import assert_array_equal, assert_equal
 
 from keyed_estimator import GraphError, ModelError, UsageError, add_keys
 from keyed_estimator.core.signature import Ragged, Sparse
+from keyed_estimator.savedmodel.proto import read_saved_model
 from keyed_estimator.savedmodel.runner import LoadedModel
 from keyed_estimator.savedmodel.signatures import read_signatures
 from tests import exports
@@ -134,6 +135,16 @@ def test_a_keyed_copy_takes_a_second_key_and_can_be_saved_again(source, tmp_path
     loaded = tf.saved_model.load(str(twice))
     tf.saved_model.save(loaded, str(tmp_path / "again"), loaded.signatures)
     assert_equal(models.run_as_object(tmp_path / "again", "serving_default", ROWS | keys), expected)
+
+
+def test_a_signature_edited_by_hand_is_keyed_for_servers_with_a_warning(source, tmp_path, caplog):
+    edited = shutil.copytree(source("v2_raw"), tmp_path / "in")
+    saved_model = read_saved_model(str(edited))
+    del saved_model.meta_graphs[0].signature_def["serving_default"].outputs["scores"]
+    (edited / "saved_model.pb").write_bytes(saved_model.SerializeToString())
+    got = LoadedModel(add_keys(edited, tmp_path / "out", "id")).run(None, ROWS | {"id": IDS})
+    assert_equal(got, {"id": IDS, "index": [1, -1, 0]})
+    assert "not through tf.saved_model.load" in caplog.text
 
 
 def test_a_signature_of_one_input_can_still_be_called_by_position(source, tmp_path):
@@ -315,6 +326,9 @@ def test_the_source_and_a_folder_in_use_are_never_written_to(doubler, tmp_path):
             add_keys(doubler, out, "id")
     with pytest.raises(UsageError, match="already exists"):
         add_keys(doubler, tmp_path, "id")
+    (tmp_path / "file").touch()
+    with pytest.raises(UsageError, match=r"Cannot make .*: Not a directory"):
+        add_keys(doubler, tmp_path / "file" / "out", "id")
 
 
 def test_a_copy_that_fails_midway_leaves_nothing(doubler, tmp_path):

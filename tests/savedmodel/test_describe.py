@@ -72,6 +72,11 @@ def steps(x):
     return tf.io.parse_example(x, spec)["steps"]
 
 
+def length_of_sequence(x):
+    spec = {"steps": tf.io.FixedLenSequenceFeature([], tf.float32, allow_missing=True)}
+    return tf.io.parse_sequence_example(x, sequence_features=spec)[2]["steps"]
+
+
 def pooled(x):
     return tf.reduce_mean(tf.nn.max_pool2d(x, 32, 32, "VALID"), [1, 2])
 
@@ -84,6 +89,7 @@ FUSSY = {
     "csv": (lambda x: tf.io.decode_csv(x, [0, 0.0, ""], ";")[1], tf.TensorSpec([None], tf.string)),
     "number as text": (tf.strings.to_number, tf.TensorSpec([None], tf.string)),
     "sequence feature": (steps, tf.TensorSpec([None], tf.string)),
+    "sequence example": (length_of_sequence, tf.TensorSpec([None], tf.string)),
     "fixed batch": (lambda x: tf.reshape(x, [4, 1]), tf.TensorSpec([4], tf.int32)),
     "scalar": (lambda x: tf.where(x, 1, 2), tf.TensorSpec([], tf.bool)),
     "no batch out": (tf.reduce_sum, tf.TensorSpec([None])),
@@ -121,6 +127,12 @@ def test_what_would_break_keyed_serving_is_flagged(code, cli, tmp_path):
     assert warning.code == code
     assert message in warning.message
     assert f"  warning: {warning.message}\n" in cli("inspect", model)[1]
+
+
+def test_a_key_does_not_hide_a_fixed_batch(tmp_path):
+    model = exports.export_function(tmp_path / "m", lambda x: {"y": 2 * x}, x=(tf.float32, [8]))
+    warnings = describe(add_keys(model, tmp_path / "out", "id")).warnings
+    assert [warning.code for warning in warnings] == ["fixed_batch"]
 
 
 def test_a_float_that_is_passed_through_by_hand_is_flagged_as_a_key(tmp_path):

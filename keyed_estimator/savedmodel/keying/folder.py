@@ -40,7 +40,7 @@ def staged(target: Path) -> Iterator[Path]:
     staging = target.with_name(f"temp-{uuid.uuid4().hex[:12]}")
     made = [parent for parent in target.parents if not parent.exists()]
     try:
-        staging.mkdir(parents=True)
+        _make_folder(staging, target)
         yield staging
         staging.rename(target)
     except BaseException as error:
@@ -51,6 +51,15 @@ def staged(target: Path) -> Iterator[Path]:
         if isinstance(error, OSError | tf.errors.OpError):
             raise ModelError(f"Cannot copy the model to {target}: {error}") from error
         raise
+
+
+def _make_folder(staging: Path, target: Path) -> None:
+    try:
+        staging.mkdir(parents=True)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot make {target}: {error.strerror}. Choose another place."
+        ) from error
 
 
 def copy_contents(source: str, target: Path, *, skip: Collection[str] = ()) -> None:

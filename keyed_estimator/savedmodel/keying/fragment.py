@@ -9,6 +9,7 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from keyed_estimator.core.signature import Signature, Tensor
 from keyed_estimator.graph import key_ops
 from keyed_estimator.savedmodel.keying.plan import Edit
+from keyed_estimator.savedmodel.signatures import fixed_batch_size
 
 # An input or an output of the signature, by name.
 Port = tuple[Literal["input", "output"], str]
@@ -75,7 +76,7 @@ def _witnesses(source: Signature) -> dict[Port, tf.DType]:
     number of boxes, so where the batch is fixed the inputs count.
     """
     inputs, outputs = _specs(source.inputs), _specs(source.outputs)
-    open_batch = any(key_ops.may_be_batched(tensor.shape) for tensor in source.inputs.values())
+    open_batch = fixed_batch_size(source) is None
     if open_batch and any(key_ops.may_be_batched(spec.shape) for spec in outputs.values()):
         return {("output", n): outputs[n].dtype for n in key_ops.likeliest_batched(outputs)}
     return {("input", n): inputs[n].dtype for n in key_ops.likeliest_batched(inputs)}

@@ -7,21 +7,31 @@ variables; its results are the outputs in order of name.
 """
 
 import itertools
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, SignatureDef
-from tensorflow.core.protobuf.saved_object_graph_pb2 import SavedObject, SavedObjectGraph
+from tensorflow.core.protobuf.saved_object_graph_pb2 import (
+    SavedConcreteFunction,
+    SavedObject,
+    SavedObjectGraph,
+)
 from tensorflow.core.protobuf.struct_pb2 import StructuredValue
 
 from keyed_estimator import _tf_compat
-from keyed_estimator.core.errors import ModelError, UsageError
+from keyed_estimator.core.errors import UsageError
+from keyed_estimator.core.signature import Signature
 from keyed_estimator.graph.key_ops import Spec
 from keyed_estimator.savedmodel.keying.fragment import Fragment, Port
 from keyed_estimator.savedmodel.keying.plan import Edit
 from keyed_estimator.savedmodel.signatures import tensor_names
+
+_log = logging.getLogger(__name__)
+
+_Specs = Mapping[str, StructuredValue]
 
 
 class _Argument(NamedTuple):
@@ -33,40 +43,17 @@ class _Argument(NamedTuple):
 
 
 def keyed_function(meta_graph: MetaGraphDef, edit: Edit, fragment: Fragment) -> int | None:
-    """Adds the keyed function and returns its node, or None if the source is no such function."""
-    objects = meta_graph.object_graph_def
-    signatures = _signature_map(objects)
-    source_id = _child(signatures, edit.source.name) if signatures else None
-    if source_id is None:
+    """Adds the keyed function and returns its node, or None if the source has no function."""
+    objects, library = meta_graph.object_graph_def, meta_graph.graph_def.library
+    functions = {function.signature.name: function for function in library.function}
+    source_node = _function_node(objects, edit.source, functions)
+    if source_node is None:
         return None
-    node = objects.nodes.add()
-    node.CopyFrom(objects.nodes[source_id])
-    bare = node.bare_concrete_function
-    functions = {f.signature.name: f for f in meta_graph.graph_def.library.function}
-    source = functions[bare.concrete_function_name]
+    source = functions[source_node.bare_concrete_function.concrete_function_name]
     name = next(n for i in itertools.count() if (n := f"__inference_keyed_{i}") not in functions)
+    arguments = _describe_function(objects, source_node, name, edit)
 
-    concrete = objects.concrete_functions[name]
-    concrete.CopyFrom(objects.concrete_functions[source.signature.name])
-    input_specs = concrete.canonicalized_input_signature.tuple_value.values[1].dict_value.fields
-    output_specs = concrete.output_signature.dict_value.fields
-    if len(input_specs) != len(edit.source.inputs) or set(output_specs) != set(edit.source.outputs):
-        raise ModelError(
-            f"The signature {edit.source.name!r} and its function disagree on their inputs or "
-            "outputs. Load the model with tf.saved_model.load, save it again, and key that copy."
-        )
-    arguments = _arguments(edit, input_specs, bare.argument_keywords)
-    for key, spec in edit.new_inputs.items():
-        input_specs[_tf_compat.parameter_name(key)].CopyFrom(_structured(key, spec))
-    for key, spec in edit.keys.items():
-        output_specs[key].CopyFrom(_structured(key, spec))
-
-    bare.concrete_function_name = name
-    bare.argument_keywords[:] = [argument.keyword for argument in arguments]
-    bare.allowed_positional_arguments = int(len(arguments) == 1)
-    bare.ClearField("function_spec")  # It would refuse the key. The loader can do without it.
-
-    function = meta_graph.graph_def.library.function.add()
+    function = library.function.add()
     function.signature.name = name
     function.signature.is_stateful = True
     ports = _declare_arguments(function, source, edit, arguments)
@@ -98,13 +85,68 @@ def _child(node: SavedObject, name: str) -> int | None:
     return next((child.node_id for child in node.children if child.local_name == name), None)
 
 
-def _arguments(
-    edit: Edit, specs: Mapping[str, StructuredValue], keywords: Sequence[str]
+def _function_node(
+    objects: SavedObjectGraph, signature: Signature, functions: Container[str]
+) -> SavedObject | None:
+    """The node of a signature's function, if it has one that agrees with its SignatureDef."""
+    signatures = _signature_map(objects)
+    node_id = _child(signatures, signature.name) if signatures else None
+    if node_id is None:
+        return None
+    bare = objects.nodes[node_id].bare_concrete_function
+    if bare.concrete_function_name in functions:
+        inputs, outputs = _specs(objects.concrete_functions[bare.concrete_function_name])
+        names = set(_input_names(signature, inputs, bare.argument_keywords))
+        if names == set(signature.inputs) and set(outputs) == set(signature.outputs):
+            return objects.nodes[node_id]
+    _log.warning(
+        "The signature %r was edited after its export and no longer matches its function. It will "
+        "return keys in a session or a server, but not through tf.saved_model.load.",
+        signature.name,
+    )
+    return None
+
+
+def _describe_function(
+    objects: SavedObjectGraph, source_node: SavedObject, name: str, edit: Edit
 ) -> list[_Argument]:
+    """Appends a node for the function `name`, which is like the source's but for the keys."""
+    node = objects.nodes.add()
+    node.CopyFrom(source_node)
+    bare = node.bare_concrete_function
+    objects.concrete_functions[name].CopyFrom(
+        objects.concrete_functions[bare.concrete_function_name]
+    )
+    inputs, outputs = _specs(objects.concrete_functions[name])
+    arguments = _arguments(edit, inputs, bare.argument_keywords)
+    for key, spec in edit.new_inputs.items():
+        inputs[_tf_compat.parameter_name(key)].CopyFrom(_structured(key, spec))
+    for key, spec in edit.keys.items():
+        outputs[key].CopyFrom(_structured(key, spec))
+    bare.concrete_function_name = name
+    bare.argument_keywords[:] = [argument.keyword for argument in arguments]
+    bare.allowed_positional_arguments = int(len(arguments) == 1)
+    bare.ClearField("function_spec")  # It would refuse the key. The loader can do without it.
+    return arguments
+
+
+def _specs(function: SavedConcreteFunction) -> tuple[_Specs, _Specs]:
+    """A signature function's inputs, which are all keyword arguments, and its outputs."""
+    _, keyword_arguments = function.canonicalized_input_signature.tuple_value.values
+    return keyword_arguments.dict_value.fields, function.output_signature.dict_value.fields
+
+
+def _input_names(signature: Signature, specs: _Specs, keywords: Sequence[str]) -> list[str]:
+    """Each argument's name in the SignatureDef. Either of its two names may be that one."""
+    pairs = zip(sorted(specs), keywords, strict=False)
+    return [name if name in signature.inputs else keyword for name, keyword in pairs]
+
+
+def _arguments(edit: Edit, specs: _Specs, keywords: Sequence[str]) -> list[_Argument]:
     """The source's inputs in their order, with each key where the loader will look for it."""
+    names = _input_names(edit.source, specs, keywords)
     arguments = [
-        _Argument(name if name in edit.source.inputs else keyword, keyword, position)
-        for position, (name, keyword) in enumerate(zip(sorted(specs), keywords, strict=True))
+        _Argument(name, keywords[position], position) for position, name in enumerate(names)
     ]
     for key in edit.new_inputs:
         parameters = [_tf_compat.parameter_name(argument.name) for argument in arguments]

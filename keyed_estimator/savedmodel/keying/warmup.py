@@ -12,6 +12,7 @@ from tensorflow_serving.apis.model_pb2 import ModelSpec
 from tensorflow_serving.apis.predict_pb2 import PredictRequest
 from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
+from keyed_estimator import _tf_compat
 from keyed_estimator.core.errors import ModelError
 from keyed_estimator.graph.key_ops import Spec, likeliest_batched
 from keyed_estimator.savedmodel.keying.plan import DEFAULT, Edit
@@ -25,7 +26,8 @@ def rewrite_warmup(path: str, edits: Sequence[Edit]) -> None:
     """Rewrites a local warm-up file in place. Requests to other signatures stay as they are."""
     by_name = {edit.name: edit for edit in edits}
     try:
-        logs = [PredictionLog.FromString(r) for r in tf.compat.v1.io.tf_record_iterator(path)]
+        with _tf_compat.no_deprecation_warnings():  # tf.data would need eager execution.
+            logs = map(PredictionLog.FromString, tf.compat.v1.io.tf_record_iterator(path))
         records = [keyed.SerializeToString() for log in logs for keyed in _keyed(log, by_name)]
     except (tf.errors.OpError, DecodeError) as error:
         raise ModelError(
