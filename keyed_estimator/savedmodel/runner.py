@@ -166,6 +166,10 @@ class LoadedModel:
             results = loader.run(signature, feeds, outputs)
         except tf.errors.OpError as error:
             raise failures.run_error(error, self.export_dir) from error
+        except UnicodeDecodeError as error:  # TensorFlow's message quotes bytes that it was fed.
+            message = error.object.decode(errors="backslashreplace")
+            refusal = tf.errors.InvalidArgumentError(None, None, message)
+            raise failures.run_error(refusal, self.export_dir) from error
         return {
             name: _from_parts(signature.outputs[name].layout, parts)
             for name, parts in zip(outputs, results, strict=True)

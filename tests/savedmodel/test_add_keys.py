@@ -147,6 +147,21 @@ def test_a_signature_edited_by_hand_is_keyed_for_servers_with_a_warning(source, 
     assert "not through tf.saved_model.load" in caplog.text
 
 
+def test_the_copy_stays_small_and_trainable_however_many_variables_there_are(tmp_path):
+    module = tf.Module()
+    module.terms = [tf.Variable(1.0) for _ in range(100)]
+    original = models.export_v2(
+        tmp_path / "in", lambda x: {"y": x * tf.add_n(module.terms)}, module, x=(tf.float32, [None])
+    )
+    copy = add_keys(original, tmp_path / "out", "id")
+    assert size(copy) - size(original) < 4000 + 30 * len(module.terms)
+
+    loaded = tf.saved_model.load(str(copy))
+    with tf.GradientTape() as tape:
+        y = loaded.signatures["serving_default"](x=tf.constant([3.0]), id=tf.constant(["a"]))["y"]
+    assert (y.numpy(), tape.gradient(y, loaded.terms[0]).numpy()) == ([300], 3)
+
+
 def test_a_signature_of_one_input_can_still_be_called_by_position(source, tmp_path):
     model = tf.saved_model.load(str(add_keys(source("v2_example"), tmp_path / "out", "id")))
     got = model.signatures["serving_default"](tf.constant(models.examples(**ROWS, id=IDS)))
@@ -292,6 +307,7 @@ def test_a_source_behind_a_url_is_copied(tmp_path):
         ("id:text", {}, "one of string, int64, int32"),
         (["id", "id:int64"], {}, "names 'id' twice"),
         (["a-b", "a_b"], {}, "cannot tell the key 'a_b' from the input 'a-b'"),
+        ("class", {}, "'class' is a reserved word"),
         ([], {}, "No key"),
         ("id", {"as_": "serving_default"}, "already has a signature 'serving_default'"),
         ("id", {"as_": ""}, "--as takes a name"),

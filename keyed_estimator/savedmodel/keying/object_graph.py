@@ -56,8 +56,8 @@ def keyed_function(meta_graph: MetaGraphDef, edit: Edit, fragment: Fragment) -> 
     function = library.function.add()
     function.signature.name = name
     function.signature.is_stateful = True
-    ports = _declare_arguments(function, source, edit, arguments)
-    results = _call(function, source, meta_graph.signature_def[edit.source.name])
+    ports, handed_on = _declare_arguments(function, source, edit, arguments)
+    results = _call(function, source, handed_on, meta_graph.signature_def[edit.source.name])
     ports |= {("output", output): tensors[0][0] for output, tensors in results.items()}
     key_nodes, keys = fragment.splice("keys", ports, in_function=True)
     function.node_def.extend(key_nodes)
@@ -162,44 +162,40 @@ def _arguments(edit: Edit, specs: _Specs, keywords: Sequence[str]) -> list[_Argu
 
 def _declare_arguments(
     function: FunctionDef, source: FunctionDef, edit: Edit, arguments: Sequence[_Argument]
-) -> dict[Port, str]:
-    captured = range(len(edit.source.inputs), len(source.signature.input_arg))
-    shapes = source.attr["_input_shapes"].list.shape if "_input_shapes" in source.attr else None
+) -> tuple[dict[Port, str], list[str]]:
+    """Returns the argument behind each input, and the arguments to hand to the source."""
+    declared = function.signature.input_arg
     ports: dict[Port, str] = {}
-    for index, (name, _, position) in enumerate([*arguments, *(("", "", p) for p in captured)]):
-        declared = function.signature.input_arg.add()
+    for index, (name, keyword, position) in enumerate(arguments):
         if position is None:
-            declared.name = f"{function.signature.name.strip('_')}_input_{index}"
-            declared.type = edit.keys[name].dtype.as_datatype_enum
-            shape = tf.TensorShape(edit.keys[name].shape).as_proto()
-            function.arg_attr[index].attr["_output_shapes"].list.shape.append(shape)
-            function.arg_attr[index].attr["_user_specified_name"].s = name.encode()
+            dtype, shape = edit.keys[name].dtype.as_datatype_enum, edit.keys[name].shape
         else:
-            declared.CopyFrom(source.signature.input_arg[position])
-            shape = shapes[position] if shapes else None
-            if position in source.arg_attr:
-                function.arg_attr[index].CopyFrom(source.arg_attr[position])
-        if shapes:
-            function.attr["_input_shapes"].list.shape.append(shape)
-        ports["input", name] = declared.name
-    return ports
+            dtype, shape = source.signature.input_arg[position].type, edit.source.inputs[name].shape
+        ports["input", name] = declared.add(name=f"input_{index}", type=dtype).name
+        attr = function.arg_attr[index].attr
+        attr["_output_shapes"].list.shape.append(tf.TensorShape(shape).as_proto())
+        attr["_user_specified_name"].s = keyword.encode()
+    handed_on = [ports["input", a.name] for a in arguments if a.position is not None]
+    # A model may capture thousands of variables, so these get short names and no attributes.
+    for index, captured in enumerate(source.signature.input_arg[len(handed_on) :]):
+        handed_on.append(declared.add(name=f"c{index}", type=captured.type).name)
+    return ports, handed_on
 
 
 def _call(
-    function: FunctionDef, source: FunctionDef, signature_def: SignatureDef
+    function: FunctionDef, source: FunctionDef, inputs: Sequence[str], signature_def: SignatureDef
 ) -> dict[str, list[tuple[str, int]]]:
     """Calls the source's function, and returns the tensors and dtypes behind each output."""
-    call = function.node_def.add(name="keys/source", op="StatefulPartitionedCall")
-    call.input.extend(argument.name for argument in source.signature.input_arg)
+    dtypes = [result.type for result in source.signature.output_arg]
+    call = function.node_def.add(name="keys/source", op="StatefulPartitionedCall", input=inputs)
     call.attr["f"].func.name = source.signature.name
     call.attr["Tin"].list.type.extend(argument.type for argument in source.signature.input_arg)
-    call.attr["Tout"].list.type.extend(result.type for result in source.signature.output_arg)
-    for name in filter(lambda name: name.startswith("_Xla"), source.attr):
-        call.attr[name].CopyFrom(source.attr[name])
+    call.attr["Tout"].list.type.extend(dtypes)
+    for name in source.attr:
+        if name.startswith("_Xla"):  # The call decides whether a function is compiled.
+            call.attr[name].CopyFrom(source.attr[name])
 
-    tensors = (
-        (f"{call.name}:output:{i}", dtype) for i, dtype in enumerate(call.attr["Tout"].list.type)
-    )
+    tensors = ((f"{call.name}:output:{index}", dtype) for index, dtype in enumerate(dtypes))
     results = {}
     for name, info in sorted(signature_def.outputs.items()):
         results[name] = [next(tensors) for _ in tensor_names(info)]

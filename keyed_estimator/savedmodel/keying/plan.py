@@ -1,5 +1,6 @@
 """Decides which signatures gain which keys, and refuses what cannot be done."""
 
+import keyword
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -105,7 +106,13 @@ def _edit(source: Signature, name: str, keys: KeyDtypes) -> Edit:
                 f"The key {key!r} has the name of an output of the signature {source.name!r}; "
                 f"those are {quoted(source.outputs)}. Rename the key."
             )
-    return Edit(source, name, {key: _spec(source, key, dtype) for key, dtype in keys.items()})
+    edit = Edit(source, name, {key: _spec(source, key, dtype) for key, dtype in keys.items()})
+    if reserved := list(filter(keyword.iskeyword, edit.new_inputs)):
+        raise UsageError(
+            f"The key {quoted(reserved)} is a reserved word of Python, and tf.saved_model.load "
+            "cannot open a model with an input of such a name. Rename the key."
+        )
+    return edit
 
 
 def _spec(source: Signature, key: str, dtype: tf.DType | None) -> Spec:
