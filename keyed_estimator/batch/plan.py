@@ -22,6 +22,7 @@ from keyed_estimator.core.keys import as_names
 from keyed_estimator.core.rows import Rows
 from keyed_estimator.core.signature import Signature
 from keyed_estimator.formats.csv_reader import CsvLayout
+from keyed_estimator.formats.json_reader import JsonLayout
 from keyed_estimator.formats.layout import Extent, ReadOptions, Wanted, Warn, ignore_warning
 from keyed_estimator.formats.source import Opener, Source
 from keyed_estimator.formats.writers import PartSpec
@@ -33,6 +34,11 @@ ROW_KEY = "row_key"
 _MOST_SPLIT_BYTES = 32 << 20
 _LEAST_SPLIT_BYTES = 4 << 10
 _FILES_AT_ONCE = 8
+
+_NO_COLUMN_HINTS: dict[type, str] = {
+    CsvLayout: "If the header is absent or misread, pass --header-names or --delimiter.",
+    JsonLayout: "If the rows are a list inside an object, take them out, as with jq -c '.NAME[]'.",
+}
 
 _In = TypeVar("_In")
 _Out = TypeVar("_Out")
@@ -128,8 +134,8 @@ def open_sources(
                 (*source.layout.columns, *[ROW_KEY] * row_key), source.path
             )
         except UsageError as error:
-            if isinstance(source.layout, CsvLayout) and not source.layout.positions:
-                hint = "If the file has no header, name its columns with --header-names."
+            hint = _NO_COLUMN_HINTS.get(type(source.layout))
+            if hint and set(source.layout.columns).isdisjoint(wanted.names):
                 raise UsageError(f"{error} {hint}") from None
             raise
         if absent:

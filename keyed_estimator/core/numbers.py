@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from keyed_estimator.core.arrays import mask
+from keyed_estimator.core.arrays import mask, text_bytes
 
 
 class DecimalMark(enum.StrEnum):
@@ -62,7 +62,11 @@ def parse_numbers(text: pa.Array, integers: bool, mark: DecimalMark) -> tuple[pa
         of those refused. Integers are int64, or decimals if one of them is beyond that type.
     """
     target = pa.int64() if integers else pa.float64()
-    if integers or mark in (DecimalMark.POINT, DecimalMark.USUALLY_POINT):
+    if integers:
+        is_plain = b"x" not in text_bytes(text).lower()  # Arrow would read hexadecimal.
+    else:
+        is_plain = mark in (DecimalMark.POINT, DecimalMark.USUALLY_POINT)
+    if is_plain:
         try:
             return text.cast(target), np.zeros(len(text), bool)
         except pa.ArrowInvalid:

@@ -29,6 +29,7 @@ class CsvLayout:
         width: The cells in a row.
         named: How many of those the header names. Any others must be empty.
         positions: The cell that holds each wanted column.
+        header: Its bytes, by which to know it if it comes again. Empty if it cannot be known.
     """
 
     body: Body
@@ -38,6 +39,7 @@ class CsvLayout:
     positions: Mapping[str, int]
     decimal: DecimalMark
     columns: tuple[str, ...]
+    header: bytes
 
     @property
     def types(self) -> dict[str, pa.DataType]:
@@ -58,6 +60,7 @@ class CsvLayout:
 
     def _rows(self, block: Block, line: int) -> Rows:
         failures = Failures()
+        failures.add(self._headers_in(block), "bad_record", "The row repeats the header.")
         mended = {i: self._mended(block, i, line, failures) for i in block.odd}
         try:
             table = self._parse(block, mended)
@@ -96,6 +99,16 @@ class CsvLayout:
         if problem:
             failures.add([position], "bad_record", problem)
         return self.dialect.join((cells + [b""] * self.width)[: self.width])
+
+    def _headers_in(self, block: Block) -> Iterator[int]:
+        """Files that were joined end to end keep their headers, which a text model would score."""
+        lengths = block.ends - block.starts - len(self.header)
+        firsts = np.frombuffer(block.data, np.uint8)[block.starts]
+        for lead in (b"", codecs.BOM_UTF8) if self.header else ():
+            header = lead + self.header
+            suspects = np.flatnonzero((firsts == header[0]) & (lengths <= len(lead) + 2))
+            if suspects.size and header in block.data:
+                yield from (i for i in suspects.tolist() if block.record(i) == header)
 
     def _of_other_width(self, block: Block) -> list[int]:
         delimiters = np.flatnonzero(

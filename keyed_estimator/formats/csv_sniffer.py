@@ -34,6 +34,7 @@ class _Header(NamedTuple):
     names: list[str]
     end: int
     above: list[list[str]]
+    record: bytes = b""
 
 
 def sniff_csv(
@@ -76,6 +77,7 @@ def sniff_csv(
         positions=positions,
         decimal=_decimal_mark(numbers, header.dialect, options.decimal),
         columns=renamed(names, positions),
+        header=header.record if len(names) > 1 else b"",
     )
 
 
@@ -122,7 +124,10 @@ def _find_header(
                 cells[0] = cells[0].lstrip("# ") or cells[0]
             score = (len(names.intersection(map(loosely, cells))), -i, len(cells))
             if score > best_score:
-                best, best_score = _Header(dialect, cells, int(block.ends[i]), above[:]), score
+                best, best_score = (
+                    _Header(dialect, cells, int(block.ends[i]), above[:], record),
+                    score,
+                )
             if score[0] == len(names):
                 break
             above.append(cells)
@@ -160,6 +165,12 @@ def _check_surroundings(
         warn("title", f"{len(above)} row(s) above the header are skipped. --skip-rows overrides.")
     if not header.end and sample and [*map(loosely, sample[0])] == [*map(loosely, header.names)]:
         raise UsageError("the first row repeats --header-names. Pass --skip-rows 1 to skip it.")
+    if len(sample) > 1 and all(len(row) == len(header.names) + 1 and row[-1] for row in sample):
+        warn(
+            "short header",
+            "every row has one cell more than the header. If that is a column of row names, "
+            "name all columns with --header-names, and pass --skip-rows 1.",
+        )
     later_cells = [cell for row in sample for cell in row[1:]]
     if later_cells and positions and all(cell.startswith(" ") for cell in later_cells):
         padded = header.dialect.delimiter.decode() + " "
@@ -175,7 +186,7 @@ def _decimal_mark(numbers: list[str], dialect: Dialect, given: str | None) -> De
         return DecimalMark(given)
     mark = evident_mark(set(numbers))
     # Between commas, one odd cell must not turn every other `1.234` into a thousand.
-    outnumbered = sum("." in cell for cell in numbers) > sum("," in cell for cell in numbers)
+    outnumbered = sum("." in cell for cell in numbers) >= sum("," in cell for cell in numbers)
     if mark is DecimalMark.COMMA and dialect.delimiter == b"," and outnumbered:
         mark = None
     if mark:

@@ -125,5 +125,6 @@ class Dialect:
 
     @cached_property
     def _blank(self) -> re.Pattern[bytes]:
-        """An empty line, or a spreadsheet's empty row."""
-        return re.compile(rb'(?:[%s \t\r\n\x1a]|""(?!"))*+' % re.escape(self.delimiter))
+        """An empty line, or a spreadsheet's empty row. A lone `""` is one empty value."""
+        filler = rb'[%s \t\r\n\x1a]|""(?!")' % re.escape(self.delimiter)
+        return re.compile(rb'(?!""[\r\n]*\Z)(?:%s)*+' % filler)

@@ -33,7 +33,6 @@ from keyed_estimator.formats.layout import (
     Extent,
     Wanted,
     Warn,
-    loosely,
     match_names,
     renamed,
 )
@@ -101,18 +100,18 @@ def sniff_json(head: bytes, whole: bool, encoding: str, skip: int, wanted: Wante
     start = int([start, *line_ends(head, whole)[:skip]][-1])
     text = head[start:]
     block = scan_lines(text, whole)
-    # The last records are looked at too, since a field may be absent from a file's first rows.
     step = max(1, len(block) // _SAMPLE_RECORDS)
-    records = [block.record(position) for position in range(0, len(block), step)]
+    # A rare field is found too: the first line that spells each wanted name joins the sample.
+    spelled = [text.find(f'"{name}"'.encode()) for name in wanted.names]
+    rare = np.searchsorted(block.ends, [at for at in spelled if at >= 0], "right").tolist()
+    positions = sorted({*range(0, len(block), step), *rare} - {len(block)})
+    records = [block.record(position) for position in positions]
     by_line = not _is_document(text, block)
     if not by_line:
         records = list(_first_document_records(text))
     objects = [parsed for parsed in map(parse_record, records) if isinstance(parsed, dict)]
 
     found = list({name: None for members in objects for name in members})
-    known = {loosely(name) for name in found}
-    if objects:
-        found += [n for n in wanted.names if loosely(n) not in known and f'"{n}":'.encode() in text]
     matches = match_names(found, wanted.names)
     fields = {name: name for name in wanted.names if name not in wanted.hints}
     fields |= {name: found[position] for name, position in matches.items()}

@@ -88,6 +88,7 @@ def test_file_or_flag_settles_how_values_are_read(predict, content, flags, expec
         ("id,x\nключ,1".encode("cp1251"), ["--encoding"]),
         ("id,x,x\na,1,2", ["'x', 'x'"]),
         ("z,9,9\nid,x,w\na,1,1", ["--skip-rows"]),
+        ('{"data": [{"id": "a", "x": 1}]}', ["'data'", "jq"]),
         (b"PK\x03\x04 and so on", ["Excel"]),
     ],
 )
@@ -103,6 +104,7 @@ def test_ambiguous_file_is_refused_before_anything_is_written(predict, content, 
     [
         ("id,x\na,1\nb,two\nc,3", "ac", [("b", 3, "bad_value")], "'x' holds 'two'"),
         ("id,x\na,1\nb\nc,3,9", "a", [("b", 3, "bad_record"), ("c", 4, "bad_record")], "1 cells"),
+        ("id,x\na,1\nid,x\nc,3", "ac", [("id", 3, "bad_record")], "repeats the header"),
         ("id,x\na,1\n,2", "a", [("", 3, "missing_key")], "'id'"),
         ("id,x\na,1\nb,\nc,NA", "a", [("b", 3, "missing_value"), ("c", 4, "missing_value")], "'x'"),
         ("id,x\na,1\nb,1e39", "a", [("b", 3, "bad_value")], "float32"),

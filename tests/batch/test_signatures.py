@@ -146,6 +146,13 @@ def test_rows_that_fail_in_the_graph_fail_alone(predict):
     assert "x is 666" in result.errors[0]["message"]
 
 
+def test_graph_error_that_quotes_raw_bytes_fails_only_its_row(predict, model):
+    export = model(lambda t: {"y": tf.strings.to_number(t)}, t=(tf.string, [None]))
+    content = lines({"id": "a", "t": "2"}, {"id": "z", "t": {"b64": "/w=="}})
+    result = predict(content, name="in.jsonl", model=export)
+    assert (result.y, result.failed) == ({"a": 2}, [("z", 2, "model_error")])
+
+
 def test_job_whose_every_row_fails_stops_early_and_says_why(predict):
     result = predict("id,x\n" + "k,666\n" * 500_000)
     assert result.code == 1

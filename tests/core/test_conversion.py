@@ -57,6 +57,7 @@ def test_number_is_read_by_the_files_decimal_mark(text, point, comma, usually_po
         ([255, 256, -1, None], "uint8", [255, BAD, BAD, None]),
         ([2.0, 2.5, float("nan"), 2.0**63], "int64", [2, BAD, BAD, BAD]),
         ([str(2**64 - 1), str(2**64), "1e999999"], "uint64", [2**64 - 1, BAD, BAD]),
+        (["0x10", "16"], "int32", [BAD, 16]),
         (["TRUE", "no", "1", "2"], "bool", [True, False, True, BAD]),
         ([1, "2", 3.5, True, {"a": 1}], "float64", [1, 2, 3.5, 1, BAD]),
     ],

@@ -54,7 +54,9 @@ def test_any_text_reads_the_same_in_any_pieces(header, body, pieces, block):
 def test_csv_that_python_accepts_has_the_same_rows(body, pieces, block):
     found = read(f"a,b\nq,q\n{body}".encode(), pieces, block)[1:]
     try:
-        rows = [row for row in csv.reader(io.StringIO(body), strict=True) if any(row)]
+        rows = [
+            row for row in csv.reader(io.StringIO(body), strict=True) if any(row) or row == [""]
+        ]
     except csv.Error:
         assert any(failure for _, failure, _ in found)
         return
