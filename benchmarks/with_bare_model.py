@@ -15,7 +15,7 @@ import tensorflow as tf
 from keyed_estimator._tf_compat import session_callable
 from keyed_estimator.core.arrays import as_objects
 
-BATCH, PASSES = 8192, 3
+BATCH, PASSES = 16384, 10  # The batch size at which this model is fastest.
 
 
 def main(model, source, output):

@@ -11,6 +11,7 @@ import traceback
 from typing import IO, TYPE_CHECKING, Any
 
 from keyed_estimator.core.errors import JobError, KeyedEstimatorError
+from keyed_estimator.core.process import spare_the_collector
 
 if TYPE_CHECKING:
     from keyed_estimator.batch.manifest import Receipt
@@ -77,6 +78,7 @@ class ChildWorker:
 
 def serve() -> None:
     """The child's main function."""
+    spare_the_collector()
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # A model may print.
     inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()

@@ -9,6 +9,7 @@ from importlib import import_module
 
 from keyed_estimator.cli import logs
 from keyed_estimator.core.errors import KeyedEstimatorError, TooManyBadRowsError, UsageError
+from keyed_estimator.core.process import spare_the_collector
 
 _log = logging.getLogger(__name__)
 
@@ -45,7 +46,9 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs the command and returns its exit code."""
+    """Runs the command and returns its exit code. None means that of this process."""
+    if argv is None:
+        spare_the_collector()
     words = list(sys.argv[1:] if argv is None else argv)
     beam_options: list[str] = []
     if words[:1] == ["predict"] and "--" in words:

@@ -144,7 +144,7 @@ class Scorer:
 class BatchSizer:
     """Chooses batch sizes: as large as pays, within a second's work and a bound on memory."""
 
-    FIRST, MOST = 128, 8192
+    FIRST, MOST = 128, 32768
     SECONDS, BYTES = 1.0, 16 << 20
 
     def __init__(self, fixed: int | None) -> None:

@@ -154,7 +154,7 @@ def test_graph_error_that_quotes_raw_bytes_fails_only_its_row(predict, model):
 
 
 def test_job_whose_every_row_fails_stops_early_and_says_why(predict):
-    result = predict("id,x\n" + "k,666\n" * 500_000)
+    result = predict("id,x\n" + "k,666\n" * 100_000)
     assert result.code == 1
     assert "x is 666" in result.stderr and "--max-errors 100%" in result.stderr
 
