@@ -32,7 +32,17 @@ setup(
         # tf.estimator left TensorFlow in 2.16.
         "estimator": ["tensorflow>=2.15.1,<2.16", "tensorflow-serving-api>=2.15.1,<2.16"],
         "dask": ["dask", "distributed"],
-        "test": ["cryptography", "dask", "distributed", "hypothesis", "pandas", "psutil", "pytest", "pytest-xdist", "pyyaml"],
+        "test": [
+            "cryptography",
+            "dask",
+            "distributed",
+            "hypothesis",
+            "pandas",
+            "psutil",
+            "pytest",
+            "pytest-xdist",
+            "pyyaml",
+        ],
         "lint": ["import-linter", "mypy", "ruff"],
     },
     entry_points={"console_scripts": ["keyed-estimator = keyed_estimator.cli.main:main"]},

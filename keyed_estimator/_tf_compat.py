@@ -31,7 +31,7 @@ def require_estimator(what: str) -> None:
     if not has_estimator():
         raise UsageError(
             f"{what} needs tf.estimator, which TensorFlow {tf.__version__} does not have. Install "
-            "TensorFlow 2.15 with `pip install 'keyed-estimator[estimator]'`, or export the model "
+            'TensorFlow 2.15 with `pip install ".[estimator]"` in a clone, or export the model '
             "without a key and run `keyed-estimator add-key` on the export."
         )
 

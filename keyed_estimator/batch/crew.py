@@ -8,7 +8,7 @@ import contextlib
 import os
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Self
 
@@ -16,8 +16,14 @@ from keyed_estimator.batch.child import ChildWorker
 from keyed_estimator.batch.manifest import Receipt
 from keyed_estimator.batch.model import ModelSource
 from keyed_estimator.batch.plan import Job, Split
+from keyed_estimator.batch.storage import FileInfo, files_below
 from keyed_estimator.batch.worker import Advance, Worker
 from keyed_estimator.core.errors import JobError
+
+# A further worker must import TensorFlow and load the model, which a small input does not repay.
+_BYTES_A_WORKER = 32 << 20
+_PROCESS_BYTES = 1 << 30
+_MOST_WORKERS = 8
 
 # How a DoFn, which Beam copies by pickling, finds the crew of its job.
 RUNNING: dict[str, "Crew"] = {}
@@ -26,6 +32,18 @@ RUNNING: dict[str, "Crew"] = {}
 def usable_cores() -> int:
     """The cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def default_size(model: ModelSource, files: Sequence[FileInfo]) -> int:
+    """As many workers as the input repays, the cores allow and half the memory holds."""
+    if os.path.exists("/dev/nvidiactl"):  # The first process takes all of a GPU's memory.
+        return 1
+    most = min(usable_cores(), _MOST_WORKERS, sum(file.size for file in files) // _BYTES_A_WORKER)
+    if most > 1 and hasattr(os, "sysconf"):
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        weights = 0 if model.is_served else sum(f.size for f in files_below(model.location))
+        most = min(most, memory // 2 // (_PROCESS_BYTES + weights))
+    return max(1, most)
 
 
 class Crew:

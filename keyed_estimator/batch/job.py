@@ -11,7 +11,7 @@ from typing import Any
 
 from keyed_estimator.batch import plan as planning
 from keyed_estimator.batch import storage
-from keyed_estimator.batch.crew import Crew, usable_cores
+from keyed_estimator.batch.crew import Crew, default_size
 from keyed_estimator.batch.folder import (
     ATTEMPT,
     ERRORS,
@@ -27,17 +27,16 @@ from keyed_estimator.batch.model import ModelSource
 from keyed_estimator.batch.plan import Job, Split
 from keyed_estimator.batch.progress import following, progress_bar
 from keyed_estimator.batch.runners import runner_of
+from keyed_estimator.batch.sources import column_types, open_sources, wire
 from keyed_estimator.batch.storage import FileInfo
 from keyed_estimator.batch.worker import describe_error
 from keyed_estimator.core.errors import JobError, TooManyBadRowsError, UsageError, quoted
 from keyed_estimator.core.keys import as_names
 from keyed_estimator.formats.layout import ReadOptions
-from keyed_estimator.formats.writers import PartSpec
+from keyed_estimator.formats.part import PartSpec
 from keyed_estimator.savedmodel.wiring import Names
 
-# A further worker must import TensorFlow and hold the model, which a small input does not repay.
-_BYTES_A_WORKER = 32 << 20
-_MOST_DEFAULT_WORKERS = 8
+# How many a cluster is taken to have, when its splits are planned.
 _CLUSTER_WORKERS = 32
 
 
@@ -106,15 +105,15 @@ def batch_predict(
     with contextlib.ExitStack() as stack:
         crew = None
         if runner is None:
-            crew = stack.enter_context(Crew(source, workers or _default_workers(files), flags))
+            crew = stack.enter_context(Crew(source, workers or default_size(source, files), flags))
         # Only now, so that the other workers start up while Beam is imported.
         from keyed_estimator.batch.pipeline import make_pipeline
 
         pipeline = make_pipeline(flags, crew.size if crew else 1)
         described = crew.backend.signature if crew else source.read_signature()
-        wiring = planning.wire(described, keys, row_key, keep, select)
-        sources = planning.open_sources(files, wiring, row_key, reading, warnings.add)
-        types = planning.column_types(wiring, sources, row_key)
+        wiring = wire(described, keys, row_key, keep, select)
+        sources = open_sources(files, wiring, row_key, reading, warnings.add)
+        types = column_types(wiring, sources, row_key)
         binary = as_names(binary, "--binary")
         part = PartSpec(output_format, types, wiring.keys, wiring.carried, binary, spreadsheet_safe)
         job = Job(source, wiring, part, folder, row_key, batch_size, flags)
@@ -166,11 +165,6 @@ def _check_positive(numbers: Mapping[str, int | None]) -> None:
     for flag, number in numbers.items():
         if number is not None and number < 1:
             raise UsageError(f"{flag} must be at least 1, but is {number}.")
-
-
-def _default_workers(files: Sequence[FileInfo]) -> int:
-    repaid = sum(file.size for file in files) // _BYTES_A_WORKER
-    return max(1, min(usable_cores(), _MOST_DEFAULT_WORKERS, repaid))
 
 
 def _reopen(folder: OutputFolder, splits: int) -> list[Receipt]:

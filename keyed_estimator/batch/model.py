@@ -12,14 +12,24 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from keyed_estimator.batch import storage
-from keyed_estimator.core.errors import UsageError
+from keyed_estimator.core.errors import UsageError, quoted
 from keyed_estimator.core.keys import as_names
 from keyed_estimator.core.signature import Backend, Signature, choose_signature
 from keyed_estimator.savedmodel.locate import PROTO_FILES, find_model
 from keyed_estimator.savedmodel.wiring import Names
+from keyed_estimator.serving.address import is_url
 
 # Long enough for a server to restart and load a large model.
 _RETRY_SECONDS = 300.0
+_CONNECTION_OPTIONS = {
+    "features_from",
+    "timeout",
+    "retry_for",
+    "headers",
+    "ca_file",
+    "cert_file",
+    "key_file",
+}
 
 _shared: dict[str, Backend] = {}
 _sharing = threading.Lock()
@@ -58,6 +68,8 @@ class ModelSource:
         **connection: Any,
     ) -> "ModelSource":
         """Settles which version `model` stands for. Options that are None are left out."""
+        if unknown := set(connection) - _CONNECTION_OPTIONS:
+            raise TypeError(f"unexpected keyword argument {quoted(sorted(unknown))}")
         connection = {name: value for name, value in connection.items() if value is not None}
         source = cls(os.fspath(model), signature, as_names(tags, "--tags"))
         if source.is_served:
@@ -76,7 +88,7 @@ class ModelSource:
     @property
     def is_served(self) -> bool:
         """Whether the model is on a server."""
-        return self.location.lower().startswith(("http://", "https://", "grpc://", "grpcs://"))
+        return is_url(self.location)
 
     def read_signature(self) -> Signature:
         """The signature, without loading any weights."""

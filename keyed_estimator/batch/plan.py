@@ -1,11 +1,10 @@
-"""Plans a job: checks each file's columns against the model, and divides the files into splits."""
+"""Plans a job: its splits, and the description by which a later run knows it again."""
 
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,32 +15,18 @@ from keyed_estimator.batch.folder import OutputFolder
 from keyed_estimator.batch.inputs import short_names
 from keyed_estimator.batch.manifest import FORMAT_VERSION
 from keyed_estimator.batch.model import ModelSource
+from keyed_estimator.batch.sources import ROW_KEY, in_threads, wanted_columns
 from keyed_estimator.batch.storage import FileInfo
 from keyed_estimator.core.errors import UsageError, quoted
-from keyed_estimator.core.keys import as_names
 from keyed_estimator.core.rows import Rows
-from keyed_estimator.core.signature import Signature
-from keyed_estimator.formats.csv_reader import CsvLayout
-from keyed_estimator.formats.json_reader import JsonLayout
-from keyed_estimator.formats.layout import Extent, ReadOptions, Wanted, Warn, ignore_warning
+from keyed_estimator.formats.layout import Extent, ReadOptions, Warn, ignore_warning
+from keyed_estimator.formats.part import PartSpec
 from keyed_estimator.formats.source import Opener, Source
-from keyed_estimator.formats.writers import PartSpec
-from keyed_estimator.savedmodel.wiring import Names, Wiring
-
-ROW_KEY = "row_key"
+from keyed_estimator.savedmodel.wiring import Wiring
 
 # A split is what a crash loses, and what makes one part.
 _MOST_SPLIT_BYTES = 32 << 20
 _LEAST_SPLIT_BYTES = 4 << 10
-_FILES_AT_ONCE = 8
-
-_NO_COLUMN_HINTS: dict[type, str] = {
-    CsvLayout: "If the header is absent or misread, pass --header-names or --delimiter.",
-    JsonLayout: "If the rows are a list inside an object, take them out, as with jq -c '.NAME[]'.",
-}
-
-_In = TypeVar("_In")
-_Out = TypeVar("_Out")
 
 
 @dataclass(frozen=True)
@@ -83,18 +68,6 @@ class Job:
     attempt: str = ""
 
 
-def wire(signature: Signature, keys: Names, row_key: bool, keep: Names, select: Names) -> Wiring:
-    """How rows from files meet the signature. Files keep no order, so there must be a key."""
-    keys = as_names(keys, "--key") or signature.keys
-    keys += (ROW_KEY,) * (row_key and ROW_KEY not in keys)
-    if not keys:
-        raise UsageError(
-            f"Signature {signature.name!r} has no key of its own. Name the column that identifies "
-            "a row with --key, or pass --row-key to use each row's file and position."
-        )
-    return Wiring.of(signature, keys=keys, keep=keep, select=select)
-
-
 def read_split(
     split: Split, row_key: bool, open_: Opener = storage.open_file, warn: Warn = ignore_warning
 ) -> Iterator[tuple[int, Rows]]:
@@ -106,56 +79,6 @@ def read_split(
             rows.columns[ROW_KEY] = pc.binary_join_element_wise(split.name, records, ":")
         yield record, rows
         record += rows.size
-
-
-def wanted_columns(wiring: Wiring, row_key: bool) -> Wanted:
-    """What must be read from each file."""
-    made = (ROW_KEY,) * row_key
-    example_input = wiring.signature.example_input
-    return Wanted(
-        carried=tuple(name for name in wiring.carried if name not in made),
-        dtypes={name: dtype for name, dtype in wiring.column_dtypes.items() if name not in made},
-        examples=example_input is not None and len(wiring.signature.inputs) == 1,
-        hints=(example_input,) if example_input else (),
-    )
-
-
-def open_sources(
-    files: Sequence[FileInfo], wiring: Wiring, row_key: bool, options: ReadOptions, warn: Warn
-) -> list[Source]:
-    """Looks at the start of each file, and refuses one that cannot feed the model."""
-    wanted = wanted_columns(wiring, row_key)
-    sources = _each(lambda f: Source.sniff(storage.open_file, f.path, options, wanted, warn), files)
-    for source in sources:
-        if source.layout.columns is None:
-            continue
-        try:
-            absent = wiring.check_columns(
-                (*source.layout.columns, *[ROW_KEY] * row_key), source.path
-            )
-        except UsageError as error:
-            hint = _NO_COLUMN_HINTS.get(type(source.layout))
-            if hint and set(source.layout.columns).isdisjoint(wanted.names):
-                raise UsageError(f"{error} {hint}") from None
-            raise
-        if absent:
-            message = (
-                f"{source.path} has no column {quoted(absent)}, so the model's default applies."
-            )
-            warn(f"absent {absent}", message)
-    return sources
-
-
-def column_types(
-    wiring: Wiring, sources: Sequence[Source], row_key: bool
-) -> dict[str, pa.DataType]:
-    """The output's columns. A carried one has the type that it first shows in the input."""
-    types = {}
-    for name in wiring.carried:
-        shown = (source.layout.types.get(name, pa.null()) for source in sources)
-        types[name] = next((type_ for type_ in shown if type_ != pa.null()), pa.null())
-    types |= {ROW_KEY: pa.string()} if row_key else {}
-    return types | {name: wiring.output_type(name) for name in wiring.outputs}
 
 
 def count_pieces(files: Sequence[FileInfo], workers: int, split_size: int | None) -> list[int]:
@@ -198,7 +121,7 @@ def plan_splits(
     files: Sequence[FileInfo], sources: Sequence[Source], pieces: Sequence[int]
 ) -> list[dict[str, Any]]:
     """Finds the splits, as they are stored. A file that is divided is read through for this."""
-    extents = _each(
+    extents = in_threads(
         lambda i: sources[i].split(storage.open_file, files[i].size, pieces[i]), range(len(files))
     )
     return [{"input": i, **extent._asdict()} for i, found in enumerate(extents) for extent in found]
@@ -243,15 +166,6 @@ def check_unchanged(earlier: dict[str, Any], now: dict[str, Any]) -> None:
             f"Cannot resume, because these have changed: {'; '.join(changes)}. "
             "Restore them, or pass --overwrite to start again."
         )
-
-
-def _each(work: Callable[[_In], _Out], items: Iterable[_In]) -> list[_Out]:
-    """Works on several files at once, since remote ones are mostly waited for."""
-    pool = ThreadPoolExecutor(_FILES_AT_ONCE)
-    try:
-        return list(pool.map(work, items))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def with_splits(job: Job, splits: Sequence[Split], *, may_give_up: bool, attempt: str) -> Job:

@@ -10,10 +10,12 @@ from typing import Any, BinaryIO
 from keyed_estimator.batch import plan as planning
 from keyed_estimator.batch.inputs import find_inputs, short_names
 from keyed_estimator.batch.manifest import Warnings
+from keyed_estimator.batch.sources import column_types, open_sources, wire
 from keyed_estimator.batch.worker import failed_rows, write_scored
 from keyed_estimator.core.keys import as_names
 from keyed_estimator.formats.layout import Extent, ReadOptions
-from keyed_estimator.formats.writers import PartSpec, error_lines
+from keyed_estimator.formats.part import PartSpec
+from keyed_estimator.formats.writers import error_lines, open_writer
 from keyed_estimator.savedmodel.scorer import Scorer
 from keyed_estimator.savedmodel.wiring import Names
 from keyed_estimator.serving.remote import RemoteModel
@@ -43,11 +45,11 @@ def query(
     with contextlib.ExitStack() as stack:
         files = find_inputs([_saved_stdin(stack) if name == "-" else name for name in inputs])
         model = stack.enter_context(RemoteModel(url, **options)).pinned()
-        wiring = planning.wire(model.signature, keys, row_key, keep, select)
-        sources = planning.open_sources(files, wiring, row_key, reading, warnings.add)
-        types = planning.column_types(wiring, sources, row_key)
+        wiring = wire(model.signature, keys, row_key, keep, select)
+        sources = open_sources(files, wiring, row_key, reading, warnings.add)
+        types = column_types(wiring, sources, row_key)
         part = PartSpec("jsonl", types, wiring.keys, wiring.carried, as_names(binary, "--binary"))
-        writer = part.writer(predictions, warnings.add)
+        writer = open_writer(part, predictions, warnings.add)
         scorer = Scorer(model, wiring, batch_size=batch_size)
         for source, name in zip(sources, short_names([file.path for file in files]), strict=True):
             split = planning.Split(0, source, name, Extent(), 0)

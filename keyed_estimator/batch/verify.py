@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import re
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -17,15 +18,18 @@ import pyarrow.compute as pc
 from keyed_estimator.batch import storage
 from keyed_estimator.batch.folder import ERRORS, MANIFEST, PLAN, OutputFolder
 from keyed_estimator.batch.manifest import StoredFile
-from keyed_estimator.batch.plan import ROW_KEY, Split, read_split, splits_of
+from keyed_estimator.batch.plan import Split, read_split, splits_of
+from keyed_estimator.batch.sources import ROW_KEY
 from keyed_estimator.core import arrays
 from keyed_estimator.core.errors import KeyedEstimatorError, UsageError
 from keyed_estimator.core.rows import Columns, take
 from keyed_estimator.core.values import JSON, from_json, to_json, values_of
 from keyed_estimator.formats.layout import Extent, ReadOptions, Wanted, ignore_warning
+from keyed_estimator.formats.part import PartSpec
 from keyed_estimator.formats.source import Opener, Source
-from keyed_estimator.formats.writers import PartSpec
+from keyed_estimator.formats.writers import open_writer
 
+_ESCAPED = re.compile(rb'["\\\x00-\x1f]')
 _MOST_NAMED = 20
 _KEYS_A_PASS = 5_000_000
 
@@ -165,7 +169,7 @@ class _Verifier:
             options["spreadsheet_safe"],
         )
         written = io.BytesIO()
-        with contextlib.closing(spec.writer(written, ignore_warning)) as writer:
+        with contextlib.closing(open_writer(spec, written, ignore_warning)) as writer:
             for record, rows in read_split(split, options["row_key"]):
                 self._report.rows_in += rows.size
                 good = np.flatnonzero(~np.isin(np.arange(record, record + rows.size), failed))
@@ -217,12 +221,13 @@ def _key_texts(column: pa.Array) -> pa.Array:
         return column.storage.fill_null("null")
     if pa.types.is_integer(column.type):
         return column.cast(pa.string()).fill_null("null")
-    column = arrays.as_text(column)[0] if not arrays.as_text(column)[1].size else column
+    text, not_text = arrays.as_text(column)
     if (
-        column.type == pa.string()
-        and not arrays.mask(pc.match_substring_regex(column, r'["\\\x00-\x1f]')).any()
+        text.type == pa.string()
+        and not not_text.size
+        and not _ESCAPED.search(arrays.text_bytes(text))
     ):
-        return pc.binary_join_element_wise('"', column, '"', "").fill_null("null")
+        return pc.binary_join_element_wise('"', text, '"', "").fill_null("null")
     values = (arrays.text_or_bytes(v) if isinstance(v, bytes) else v for v in column.to_pylist())
     return pa.array(map(to_json, values), pa.string())
 

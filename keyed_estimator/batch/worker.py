@@ -16,7 +16,8 @@ from keyed_estimator.core.errors import JobError
 from keyed_estimator.core.rows import Columns, Rows, take
 from keyed_estimator.core.signature import Backend
 from keyed_estimator.formats.layout import ignore_warning
-from keyed_estimator.formats.writers import PartSpec, Writer, error_lines
+from keyed_estimator.formats.part import PartSpec, Writer
+from keyed_estimator.formats.writers import error_lines, open_writer
 from keyed_estimator.savedmodel.scorer import Scored, Scorer
 
 # Takes the rows and the input bytes that were done since it was last called.
@@ -52,7 +53,7 @@ class Worker:
         meter, predicted = _Meter(split, advance), 0
         with contextlib.ExitStack() as files:
             part: Any = files.enter_context(job.folder.create(name))
-            writer = files.enter_context(contextlib.closing(job.part.writer(part, warn)))
+            writer = files.enter_context(contextlib.closing(open_writer(job.part, part, warn)))
             errors = _Errors(job, split, files)
             for record, rows in read_split(split, job.row_key, meter.open, warn):
                 for scored in self._scorer.score(rows):
@@ -86,7 +87,7 @@ class Worker:
         if self._has_hope or self._failed_in_a_row <= _GIVE_UP_AFTER_ROWS:
             return
         part = self._job.part
-        with contextlib.closing(part.writer(io.BytesIO(), ignore_warning)) as writer:
+        with contextlib.closing(open_writer(part, io.BytesIO(), ignore_warning)) as writer:
             self._has_hope = any(write_scored(scored, part, writer) for scored in self._probe())
         if self._has_hope:
             return

@@ -50,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--workers",
         type=int,
         metavar="N",
-        help="local processes (default: one for each 32 MiB of input, up to the cores and to 8)",
+        help="local processes (default: as many as the input repays and the machine holds)",
     )
     arguments.add_batch_size(group)
     group.add_argument(

@@ -1,6 +1,7 @@
 """Prepares a column for a writer: bytes as text or base64, and one type for typed formats."""
 
 import base64
+import contextlib
 from decimal import Decimal
 from typing import Any
 
@@ -21,6 +22,15 @@ from keyed_estimator.core.values import (
 )
 
 Converted = tuple[pa.Array, np.ndarray]
+
+
+def as_written(value: Any, binary: bool) -> Any:
+    """One value as bytes if its column is `binary`, else as text where it can be."""
+    with contextlib.suppress(ValueError):
+        value = unwrap_b64(value)
+    if binary:
+        return value.encode(errors="surrogatepass") if isinstance(value, str) else value
+    return arrays.text_or_bytes(value) if isinstance(value, bytes) else value
 
 
 def as_base64(values: pa.Array) -> Converted:

@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 import tensorflow as tf
 
+from keyed_estimator import batch_predict
 from tests import exports, jobs
 from tests.jobs import R
 
@@ -141,6 +142,18 @@ def test_max_errors_decides_the_exit_code(predict, budget, code):
             "message": "Column 'x' holds 'z', which cannot be read as float32.",
         }
     ]
+
+
+def test_progress_bar_is_drawn_only_on_request(doubler, tmp_path, capsys):
+    source = jobs.write_numbers(tmp_path / "in.csv", 10)
+    for progress in False, True:
+        batch_predict(doubler, source, tmp_path / str(progress), keys="id", progress=progress)
+        assert ("% |" in capsys.readouterr().err) == progress
+
+
+def test_mistyped_keyword_is_named(doubler, tmp_path):
+    with pytest.raises(TypeError, match="'key'"):
+        batch_predict(doubler, jobs.write_numbers(tmp_path / "in.csv", 1), tmp_path / "o", key="id")
 
 
 def test_json_log_ends_with_the_summary(predict):
