@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -26,6 +25,7 @@ from keyed_estimator.core.rows import Columns, take
 from keyed_estimator.core.values import JSON, from_json, to_json, values_of
 from keyed_estimator.formats.layout import Extent, ReadOptions, Wanted, ignore_warning
 from keyed_estimator.formats.part import PartSpec
+from keyed_estimator.formats.safe_polars import pl
 from keyed_estimator.formats.source import Opener, Source
 from keyed_estimator.formats.writers import open_writer
 

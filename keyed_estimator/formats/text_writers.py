@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 import numpy as np
-import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -17,6 +16,7 @@ from keyed_estimator.core.values import JSON, to_json, values_of
 from keyed_estimator.formats import conform
 from keyed_estimator.formats.layout import Warn
 from keyed_estimator.formats.part import PartSpec, Writer, csv_names
+from keyed_estimator.formats.safe_polars import pl
 
 
 class JsonLinesWriter(Writer):

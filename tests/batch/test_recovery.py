@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 import threading
 
 import psutil
@@ -48,6 +49,17 @@ def test_killed_job_leaves_whole_parts_and_resumes(doubler, tmp_path, blow):
     assert 0 < result.rows_resumed < 30_000
     assert jobs.by_key(out) == jobs.doubled_numbers(30_000)
     assert leftovers(out) == []
+
+
+def test_ctrl_c_wakes_a_waiting_thread_once_the_job_is_imported():
+    script = """
+import signal, threading
+import keyed_estimator.batch.job, keyed_estimator.batch.verify
+threading.Timer(0.2, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
+threading.Event().wait()
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=60)
+    assert b"KeyboardInterrupt" in done.stderr
 
 
 def test_full_disk_fails_the_job_and_it_resumes(predict, monkeypatch, tmp_path):
