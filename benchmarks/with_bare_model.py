@@ -1,7 +1,7 @@
 """The model alone, on arrays in memory: MODEL INPUT.csv OUTPUT. No job can be faster.
 
 It uses the cheapest call that TensorFlow has, and only the calls are timed.
- Their CPU seconds go to OUTPUT/cpu_seconds.
+Their CPU seconds go to OUTPUT/cpu_seconds.
 """
 
 import sys

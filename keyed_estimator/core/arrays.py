@@ -67,6 +67,12 @@ def text_bytes(column: pa.Array) -> bytes:
     return b"" if data is None else data[bounds[0] : bounds[len(column)]].to_pybytes()
 
 
+def binary_of(data: bytes | np.ndarray, offsets: np.ndarray) -> pa.Array:
+    """The runs of bytes between consecutive offsets, without a copy."""
+    buffers = [None, pa.py_buffer(offsets.astype(np.int32)), pa.py_buffer(data)]
+    return pa.Array.from_buffers(pa.binary(), len(offsets) - 1, buffers)
+
+
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
     """Where each of some consecutive runs starts, and where the last one ends."""
     offsets = np.zeros(len(lengths) + 1, np.int64)

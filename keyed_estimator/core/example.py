@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from keyed_estimator.core.arrays import offsets_of
+from keyed_estimator.core.arrays import binary_of, offsets_of
 from keyed_estimator.core.nested import Nested
 
 # Field numbers in tf.train.Feature.
@@ -37,11 +37,11 @@ def _entry(name: str, feature: Nested) -> tuple[pa.Array, pa.Array]:
         payload = values if packed else _regrouped(_delimited(values), bounds)
     elif values.dtype == np.float32:
         kind, packed = _FLOAT_LIST, True
-        payload = _binary(values.astype("<f4"), bounds * 4)
+        payload = binary_of(values.astype("<f4"), bounds * 4)
     else:
         kind, packed = _INT64_LIST, True
         data, offsets = _varints(values)
-        payload = _binary(data, offsets[bounds])
+        payload = binary_of(data, offsets[bounds])
     header = _by_length(payload, partial(_header, name, kind, packed))
     if feature.missing.any():
         return pc.if_else(feature.missing, b"", header), pc.if_else(feature.missing, b"", payload)
@@ -93,11 +93,6 @@ def _varints(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _regrouped(values: pa.Array, bounds: np.ndarray) -> pa.Array:
     return pc.binary_join(pa.ListArray.from_arrays(bounds.astype(np.int32), values), b"")
-
-
-def _binary(data: np.ndarray, offsets: np.ndarray) -> pa.Array:
-    buffers = [None, pa.py_buffer(offsets.astype(np.int32)), pa.py_buffer(data)]
-    return pa.Array.from_buffers(pa.binary(), len(offsets) - 1, buffers)
 
 
 def _join(*pieces: pa.Array) -> pa.Array:

@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 import google_crc32c
 import numpy as np
+import pyarrow as pa
 
+from keyed_estimator.core.arrays import binary_of
 from keyed_estimator.formats import layout
 from keyed_estimator.formats.layout import DamagedFileError, too_long
 from keyed_estimator.formats.streams import Read, read_fully
@@ -22,14 +24,17 @@ class Frames(NamedTuple):
     bounds: np.ndarray
     offset: int
 
-    def records(self) -> list[bytes]:
-        """The records, each checked against its checksum."""
+    def records(self) -> tuple[pa.Array, np.ndarray]:
+        """The records, each checked against its checksum: in Arrow, and as an array of bytes."""
         starts, stops = self.bounds[:-1] + HEADER, self.bounds[1:] - FOOTER
-        records = [*map(self.data.__getitem__, map(slice, starts.tolist(), stops.tolist()))]
+        # Every other piece is what lies between two records.
+        pieces = binary_of(self.data, np.stack([starts, stops], axis=1).ravel())
+        column = pieces.take(np.arange(0, len(pieces), 2))
+        records = column.to_numpy(zero_copy_only=False)
         wrong = np.flatnonzero(_checksums(records) != _words(self.data, stops))
         if wrong.size:
             raise _corrupt(self.offset + self.bounds[wrong[0]])
-        return records
+        return column, records
 
 
 def is_tfrecord(head: bytes) -> bool:
@@ -78,7 +83,7 @@ def _check_headers(data: bytes, starts: np.ndarray, offset: int) -> None:
         raise too_long(f"the record at byte {offset + starts[lengths.argmax()]}")
 
 
-def _checksums(pieces: Sequence[bytes]) -> np.ndarray:
+def _checksums(pieces: Sequence[bytes] | np.ndarray) -> np.ndarray:
     crc = np.fromiter(map(google_crc32c.value, pieces), "<u4", len(pieces))
     return (crc >> 15 | crc << 17) + np.uint32(0xA282EAD8)
 

@@ -49,20 +49,18 @@ class TfRecordLayout:
 
     def read(self, file: BinaryIO, extent: Extent, warn: Warn) -> Iterator[Rows]:
         for frames in read_frames(read_extent(file, extent), extent.start):
-            records = frames.records()
+            serialized, records = frames.records()
             try:
                 rows = self._decode_together(records)
             except (tf.errors.InvalidArgumentError, UnicodeDecodeError):
                 # TensorFlow quotes the record in its message, and may then fail to decode that.
                 rows = self._decode_apart(records)
             if self.whole:
-                rows.columns[SERIALIZED] = pa.array(records, pa.binary())
+                rows.columns[SERIALIZED] = serialized
             yield rows
 
-    def _decode_together(self, records: list[bytes]) -> Rows:
-        parsed = (
-            _parser(tuple(self.dtypes.items()))(np.array(records, object)) if self.dtypes else {}
-        )
+    def _decode_together(self, records: np.ndarray) -> Rows:
+        parsed = _parser(tuple(self.dtypes.items()))(records) if self.dtypes else {}
         columns = {}
         for name, (values, splits) in parsed.items():
             flat, counts = pa.array(values, _TYPES[self.dtypes[name]]), np.diff(splits)
@@ -74,7 +72,7 @@ class TfRecordLayout:
                 return self._decode_apart(records)
         return Rows(len(records), columns)
 
-    def _decode_apart(self, records: list[bytes]) -> Rows:
+    def _decode_apart(self, records: np.ndarray) -> Rows:
         examples = [_features(record) for record in records]
         failures = Failures()
         broken = (position for position, example in enumerate(examples) if example is None)
@@ -95,7 +93,7 @@ class TfRecordLayout:
 
 def sniff_tfrecord(read: Read, wanted: Wanted) -> TfRecordLayout:
     """Describes a file from its first block of Examples."""
-    records = next((frames.records() for frames in read_frames(read, 0)), [])
+    records = next((frames.records()[1] for frames in read_frames(read, 0)), ())
     kinds: dict[str, Counter[tuple[str, bool]]] = {}
     for record in records[:: max(1, len(records) // _SAMPLE_RECORDS)]:
         for name, feature in (_features(record) or {}).items():
