@@ -1,6 +1,6 @@
-"""The model alone, on arrays in memory: MODEL INPUT.csv OUTPUT. No job can be faster.
+"""The model alone, on NumPy arrays in memory: MODEL INPUT.csv OUTPUT.
 
-It uses the cheapest call that TensorFlow has, and only the calls are timed.
+It uses the cheapest call that TensorFlow has for them, and only the calls are timed.
 Their CPU seconds go to OUTPUT/cpu_seconds.
 """
 

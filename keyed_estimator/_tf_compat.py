@@ -5,7 +5,7 @@ import inspect
 import operator
 import sys
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -79,14 +79,22 @@ def restore_tracking_module() -> None:
 
 
 def session_callable(
-    session: tf.compat.v1.Session, feeds: Sequence[str], fetches: Sequence[str]
+    session: tf.compat.v1.Session,
+    feeds: Sequence[str],
+    fetches: Sequence[str],
+    connections: Iterable[tuple[str, str]] = (),
 ) -> Callable[..., list[Any]]:
     """Returns a function from arrays to arrays that goes straight to the C++ session.
 
     The public `make_callable` falls back on `Session.run` as soon as there is a feed, which
     converts every value in Python and refuses shapes that TensorFlow Serving would accept.
+
+    Args:
+        connections: Pairs of tensors, of which the first stands in for the second.
     """
     options = config_pb2.CallableOptions(feed=feeds, fetch=fetches)
+    for source, target in connections:
+        options.tensor_connection.add(from_tensor=source, to_tensor=target)
     return session._make_callable_from_options(options)
 
 

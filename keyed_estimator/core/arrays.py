@@ -60,11 +60,15 @@ def null_mask(column: pa.Array) -> np.ndarray:
     return mask(column.is_null()) if column.null_count else np.zeros(len(column), bool)
 
 
+def text_offsets(column: pa.Array) -> np.ndarray:
+    """The bounds of a string or binary array's values in its buffer, which slices share."""
+    return np.frombuffer(column.buffers()[1], np.int32, len(column) + 1, 4 * column.offset)
+
+
 def text_bytes(column: pa.Array) -> bytes:
     """All the values of a string or binary array, end to end."""
-    _, offsets, data = column.buffers()
-    bounds = np.frombuffer(offsets, np.int32)[column.offset :]
-    return b"" if data is None else data[bounds[0] : bounds[len(column)]].to_pybytes()
+    data, offsets = column.buffers()[2], text_offsets(column)
+    return b"" if data is None else data[offsets[0] : offsets[-1]].to_pybytes()
 
 
 def binary_of(data: bytes | np.ndarray, offsets: np.ndarray) -> pa.Array:

@@ -6,7 +6,9 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
+import pyarrow as pa
 
+from keyed_estimator.core.arrays import as_objects
 from keyed_estimator.core.errors import UsageError, quoted
 from keyed_estimator.core.keys import is_key_tensor
 
@@ -69,6 +71,21 @@ class Signature:
         return tuple(sorted(n for n, t in self.outputs.items() if is_key_tensor(t.tensor_name)))
 
 
+@dataclass(frozen=True)
+class Text:
+    """The value of a dense string input, left in Arrow. `np.asarray` makes it an array of bytes.
+
+    Attributes:
+        values: Flat, of Arrow's type `binary`, and with no nulls.
+    """
+
+    values: pa.Array
+    shape: tuple[int, ...]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return as_objects(self.values).reshape(self.shape)
+
+
 class Sparse(NamedTuple):
     """The value of a sparse input."""
 
@@ -91,7 +108,7 @@ class Backend(Protocol):
     def signature(self) -> Signature: ...
 
     def run(self, feeds: Mapping[str, Any], outputs: Collection[str]) -> dict[str, np.ndarray]:
-        """Computes the named outputs. Text is an object array of bytes, both ways.
+        """Computes the named outputs. Text is an object array of bytes, or going in a `Text`.
 
         Raises:
             GraphError: The call failed, and one of its rows may be the cause. Any other error

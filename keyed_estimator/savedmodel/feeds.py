@@ -13,7 +13,7 @@ from keyed_estimator.core.errors import UsageError
 from keyed_estimator.core.example import encode_examples
 from keyed_estimator.core.nested import Nested
 from keyed_estimator.core.rows import SERIALIZED, Rows
-from keyed_estimator.core.signature import Feature, Ragged, Shape, Signature, Sparse, Tensor
+from keyed_estimator.core.signature import Feature, Ragged, Shape, Signature, Sparse, Tensor, Text
 
 # The levels of lists that are accepted where a signature does not say how many it takes.
 _MAX_RANK = 8
@@ -55,8 +55,7 @@ class Feeds:
         for name, tensor in self._signature.inputs.items():
             column = self._inputs[name] if whole else self._inputs[name].take(positions)
             if name == self._signature.example_input:
-                serialized = column.values.to_numpy(zero_copy_only=False)  # type: ignore[union-attr]
-                feeds[name] = serialized.reshape(-1, *[1] * (len(tensor.shape or [1]) - 1))
+                feeds[name] = _dense(column, len(column), *[1] * (len(tensor.shape or [1]) - 1))
             elif tensor.layout == "ragged":
                 feeds[name] = Ragged(_flat(column), column.offsets)
             elif tensor.layout == "sparse":
@@ -70,7 +69,7 @@ class Feeds:
                 feeds[name] = _flat(column)[:1].reshape(())
             else:
                 shapes, which = self._shapes[name]
-                feeds[name] = _flat(column).reshape(len(column), *shapes[which[positions[0]]])
+                feeds[name] = _dense(column, len(column), *shapes[which[positions[0]]])
         return feeds
 
     def echoes(self, name: str, positions: np.ndarray, echo: np.ndarray) -> bool:
@@ -102,8 +101,8 @@ class Feeds:
             self._shapes[name] = self._fit(name, column, row_shape)
             return column
         column = column.deepened(rank or 1)
-        if len(column.offsets) > (rank or _MAX_RANK):
-            message = f"Column {name!r} holds lists nested deeper than the model's {rank} levels."
+        if len(column.offsets) > (most := rank or _MAX_RANK):
+            message = f"Column {name!r} holds lists nested deeper than the model's {most} levels."
             self._rows.failures.add(range(len(column)), "bad_value", message)
         return column
 
@@ -202,6 +201,11 @@ def _fitted(shape: tuple[int, ...], wanted: Shape | None) -> tuple[int, ...] | N
     ):
         return None
     return tuple(1 if size == 1 else sizes.pop(0) for size in wanted)
+
+
+def _dense(column: Nested, *shape: int) -> Text | np.ndarray:
+    values = column.values
+    return Text(values, shape) if isinstance(values, pa.Array) else values.reshape(shape)
 
 
 def _flat(column: Nested) -> np.ndarray:

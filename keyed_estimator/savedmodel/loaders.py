@@ -10,13 +10,14 @@ from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 
 from keyed_estimator import _tf_compat
 from keyed_estimator.core.errors import GraphError, ModelError
-from keyed_estimator.core.signature import Signature
+from keyed_estimator.core.signature import Signature, Text
 from keyed_estimator.graph.walk import canonical
 from keyed_estimator.savedmodel import failures
 from keyed_estimator.savedmodel.signatures import tensor_names
+from keyed_estimator.savedmodel.text_inlet import TextInlet, inlet_values
 
 # A dense tensor is one array; a sparse or ragged one is several, in the order of `tensor_names`.
-Parts = Sequence[np.ndarray]
+Parts = Sequence[np.ndarray | Text]
 
 
 class Loader(Protocol):
@@ -42,11 +43,13 @@ class SessionLoader:
         self._export_dir = export_dir
         self._inputs = {name: _tensors(s.inputs) for name, s in signature_defs.items()}
         self._outputs = {name: _tensors(s.outputs) for name, s in signature_defs.items()}
-        self._callables: dict[tuple[tuple[str, ...], ...], Callable[..., list[Any]]] = {}
+        self._callables: dict[tuple[Any, ...], Callable[..., list[Any]]] = {}
         self._lock = threading.Lock()
         self._session = tf.compat.v1.Session(graph=tf.Graph(), config=_session_config(threads))
         try:
             with self._session.graph.as_default(), _tf_compat.no_deprecation_warnings():
+                # Before the model, so that the session takes in the graph only once.
+                self._inlets = [TextInlet() for _ in range(self._inlets_needed(signature_defs))]
                 tf.compat.v1.saved_model.load(self._session, tags, export_dir, clear_devices=True)
         except BaseException:
             self._session.close()
@@ -56,31 +59,48 @@ class SessionLoader:
         self, signature: Signature, feeds: Mapping[str, Parts], outputs: Sequence[str]
     ) -> list[Parts]:
         # A session refuses a tensor that is fed twice, or both fed and fetched.
-        values: dict[str, np.ndarray] = {}
+        values: dict[str, Any] = {}
         for name in sorted(feeds):
             values.update(zip(self._inputs[signature.name][name], feeds[name], strict=True))
         wanted = [self._outputs[signature.name][name] for name in outputs]
         fetches = tuple(sorted({tensor for tensors in wanted for tensor in tensors} - set(values)))
         if fetches:
-            results = self._callable(tuple(values), fetches)(*values.values())
-            values.update(zip(fetches, results, strict=True))
+            values.update(zip(fetches, self._call(values, fetches), strict=True))
         return [[values[tensor] for tensor in tensors] for tensors in wanted]
 
     def close(self) -> None:
         self._callables.clear()
         self._session.close()
 
-    def _callable(self, feeds: tuple[str, ...], fetches: tuple[str, ...]) -> Callable[..., Any]:
-        if (feeds, fetches) not in self._callables:
+    def _inlets_needed(self, signature_defs: Mapping[str, SignatureDef]) -> int:
+        """One for each text input. None beside a GPU, where an input may be placed off the CPU."""
+        if any(device.device_type != "CPU" for device in self._session.list_devices()):
+            return 0
+        inputs = (signature_def.inputs.values() for signature_def in signature_defs.values())
+        return max((sum(info.dtype == tf.string for info in infos) for infos in inputs), default=0)
+
+    def _call(self, values: Mapping[str, Any], fetches: tuple[str, ...]) -> list[Any]:
+        feeds: dict[str, np.ndarray] = {}
+        connections, inlets = [], iter(self._inlets)
+        for tensor, value in values.items():
+            if isinstance(value, Text) and (inlet := next(inlets, None)):
+                feeds.update(zip(inlet.feeds, inlet_values(value), strict=True))
+                connections.append((inlet.output, tensor))
+            else:
+                feeds[tensor] = np.asarray(value)
+        return self._callable(tuple(feeds), fetches, tuple(connections))(*feeds.values())
+
+    def _callable(self, *wiring: Any) -> Callable[..., Any]:
+        if wiring not in self._callables:
             with self._lock:
-                if (feeds, fetches) not in self._callables:
+                if wiring not in self._callables:
                     try:
-                        made = _tf_compat.session_callable(self._session, feeds, fetches)
+                        made = _tf_compat.session_callable(self._session, *wiring)
                     except tf.errors.OpError as error:  # No row has been seen yet.
                         problem = f"Cannot run {self._export_dir}"
                         raise failures.model_error(error, problem) from error
-                    self._callables[feeds, fetches] = made
-        return self._callables[feeds, fetches]
+                    self._callables[wiring] = made
+        return self._callables[wiring]
 
 
 class ObjectLoader:
@@ -130,5 +150,5 @@ def _to_tensor(layout: str, parts: Parts) -> Any:
         return tf.SparseTensor(*parts)
     if layout == "ragged":
         return tf.RaggedTensor.from_nested_row_splits(parts[0], parts[1:])
-    (array,) = parts
+    (array,) = map(np.asarray, parts)
     return tf.constant(array, tf.string if array.dtype == object else None)

@@ -12,7 +12,14 @@ import tensorflow as tf
 from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef, TensorInfo
 
 from keyed_estimator.core.errors import GraphError, ModelError, UsageError, quoted
-from keyed_estimator.core.signature import Backend, Ragged, Signature, Sparse, choose_signature
+from keyed_estimator.core.signature import (
+    Backend,
+    Ragged,
+    Signature,
+    Sparse,
+    Text,
+    choose_signature,
+)
 from keyed_estimator.graph.walk import Graph
 from keyed_estimator.savedmodel import failures, op_libraries, proto
 from keyed_estimator.savedmodel.loaders import Loader, ObjectLoader, Parts, SessionLoader
@@ -91,8 +98,8 @@ class LoadedModel:
 
         Args:
             signature_name: None means `serving_default`, else `predict`, else the only one.
-            feeds: An array for each input, with text as an object array of bytes. Inputs and
-                outputs that are sparse or ragged are `Sparse` or `Ragged`.
+            feeds: An array for each input, with text as an object array of bytes or a `Text`.
+                Inputs and outputs that are sparse or ragged are `Sparse` or `Ragged`.
             outputs: Only what these need is computed.
 
         Raises:
@@ -156,7 +163,10 @@ class LoadedModel:
                     f"The input {name!r} is {signature.inputs[name].layout} and takes "
                     f"{len(dtypes)} array(s), but was given {len(arrays)}."
                 )
-            parts[name] = [np.asarray(a, d) for a, d in zip(arrays, dtypes, strict=True)]
+            parts[name] = [
+                array if isinstance(array, Text) else np.asarray(array, dtype)
+                for array, dtype in zip(arrays, dtypes, strict=True)
+            ]
         return parts
 
     def _run(

@@ -3,12 +3,13 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose, assert_equal
 
 from keyed_estimator import GraphError, ModelError, UsageError
-from keyed_estimator.core.signature import Ragged
+from keyed_estimator.core.signature import Ragged, Text
 from keyed_estimator.savedmodel.proto import read_saved_model
 from keyed_estimator.savedmodel.runner import LoadedModel
 from tests import exports
@@ -40,18 +41,40 @@ def test_only_the_outputs_asked_for_are_computed(tmp_path):
     assert_equal(LoadedModel(path).run(None, {"x": [666]}, ["z"]), {"z": [-666]})
 
 
-def test_one_tensor_may_be_two_inputs_and_an_output(tmp_path):
+@pytest.mark.parametrize("ids", [text("p", "q"), Text(pa.array([b"p", b"q"]), (2,))])
+def test_one_tensor_may_be_two_inputs_and_an_output(ids, tmp_path):
     def build():
         x = v1.placeholder(tf.string, [])  # Declared scalar, and given a batch.
         return {"a": x, "b": x}, {"same": x, "twice": x + x, "zeros": tf.constant(b"\0\0")}
 
-    ids = text("p", "q")
     got = LoadedModel(exports.export_graph(tmp_path / "m", build)).run(None, {"a": ids, "b": ids})
     assert {name: array.tolist() for name, array in got.items()} == {
         "same": [b"p", b"q"],
         "twice": [b"pp", b"qq"],
         "zeros": b"\0\0",
     }
+
+
+@pytest.mark.parametrize("export", [exports.export_function, models.export_v2])
+@pytest.mark.parametrize(
+    ("values", "shape"),
+    [
+        ([b"a\0", b"", b"\xff\xfe", "é".encode() * 99], (4,)),
+        ([b"a", b"bb", b"", b"dddd", b"e", b""], (3, 2)),
+        ([b"", b""], (2, 1)),
+        ([b"only"], (1,)),
+        ([], (2, 0)),
+    ],
+)
+def test_text_from_arrow_reaches_the_model_unchanged(export, values, shape, tmp_path):
+    spec = tf.string, [None] * len(shape)
+    path = export(tmp_path / "m", lambda a, b, c: {"y": a + "|" + b}, a=spec, b=spec, c=spec)
+    inside_a_longer_array = pa.array([b"before", *values, b"after"])[1:-1]
+    backwards = pa.array(values[::-1], pa.binary())
+    feeds = {"a": Text(inside_a_longer_array, shape), "b": Text(backwards, shape)}
+    got = LoadedModel(path).run(None, feeds | {"c": feeds["a"]})["y"]  # The model ignores c.
+    assert got.shape == shape
+    assert got.ravel().tolist() == [*map(b"|".join, zip(values, values[::-1], strict=True))]
 
 
 def test_a_ragged_output_comes_back_in_parts(tmp_path):
@@ -89,6 +112,7 @@ def test_where_a_session_fails_the_other_loader_takes_over(fault, graph_mode, so
         assert_equal(model.run(None, feeds), expected)
         with pytest.raises(GraphError, match=r"^Matrix size-incompatible[^\n]*\]$"):
             model.run(None, feeds | {"x": np.ones([3, 5])})
+        assert_equal(model.run(None, feeds | {"word": Text(pa.array(WORDS), (3,))}), expected)
 
 
 def test_a_keras_model_written_with_saved_model_save_runs(tmp_path):
