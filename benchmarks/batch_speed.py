@@ -202,7 +202,7 @@ def main() -> None:
     parser.add_argument("--tfx-python", required=True, help="the Python that has tfx-bsl")
     parser.add_argument("--dir", type=Path, default=Path("build/benchmark"))
     parser.add_argument("--rows", type=int, default=400_000)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args()
 
     jobs = [
