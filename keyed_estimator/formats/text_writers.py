@@ -23,7 +23,7 @@ class JsonLinesWriter(Writer):
     def _prepare(self, name: str, column: pa.Array, failures: Failures) -> pa.Array:
         binary = self._spec.is_binary(name)
         if column.type == JSON:
-            return self._json_texts(name, column, binary, failures)
+            return self._json_texts(name, column, binary)
         if pa.types.is_decimal(column.type):
             return pa.ExtensionArray.from_storage(JSON, column.cast(pa.string()))
         if binary:
@@ -34,9 +34,7 @@ class JsonLinesWriter(Writer):
             self._warn_of_nan(name)
         return column
 
-    def _json_texts(
-        self, name: str, column: pa.Array, binary: bool, failures: Failures
-    ) -> pa.Array:
+    def _json_texts(self, name: str, column: pa.Array, binary: bool) -> pa.Array:
         suspects = pc.match_substring_regex(column.storage, r'NaN|Infinity|"b64"')
         if not (binary or arrays.mask(suspects).any()):
             return column
@@ -65,7 +63,7 @@ class JsonLinesWriter(Writer):
         for name, column in columns.items():
             pieces += [("," if pieces else "{") + json.dumps(name) + ":", _json_of(column)]
         lines = pc.binary_join_element_wise(*pieces, "}\n", "")
-        self._file.write("".join(lines.to_pylist()).encode())
+        self._file.write(arrays.text_bytes(lines))
 
 
 class CsvWriter(Writer):
