@@ -19,6 +19,9 @@ from keyed_estimator.savedmodel.text_inlet import TextInlet, inlet_values
 # A dense tensor is one array; a sparse or ragged one is several, in the order of `tensor_names`.
 Parts = Sequence[np.ndarray | Text]
 
+# The tensors that a call feeds, fetches and connects, as `session_callable` takes them.
+_Route = tuple[tuple[str, ...], tuple[str, ...], tuple[tuple[str, str], ...]]
+
 
 class Loader(Protocol):
     """A loaded model. `run` may be called from several threads, and raises TensorFlow's errors."""
@@ -43,7 +46,7 @@ class SessionLoader:
         self._export_dir = export_dir
         self._inputs = {name: _tensors(s.inputs) for name, s in signature_defs.items()}
         self._outputs = {name: _tensors(s.outputs) for name, s in signature_defs.items()}
-        self._callables: dict[tuple[Any, ...], Callable[..., list[Any]]] = {}
+        self._callables: dict[_Route, Callable[..., list[Any]]] = {}
         self._lock = threading.Lock()
         self._session = tf.compat.v1.Session(graph=tf.Graph(), config=_session_config(threads))
         try:
@@ -88,19 +91,20 @@ class SessionLoader:
                 connections.append((inlet.output, tensor))
             else:
                 feeds[tensor] = np.asarray(value)
-        return self._callable(tuple(feeds), fetches, tuple(connections))(*feeds.values())
+        route = tuple(feeds), fetches, tuple(connections)
+        return self._callable(route)(*feeds.values())
 
-    def _callable(self, *wiring: Any) -> Callable[..., Any]:
-        if wiring not in self._callables:
+    def _callable(self, route: _Route) -> Callable[..., Any]:
+        if route not in self._callables:
             with self._lock:
-                if wiring not in self._callables:
+                if route not in self._callables:
                     try:
-                        made = _tf_compat.session_callable(self._session, *wiring)
+                        made = _tf_compat.session_callable(self._session, *route)
                     except tf.errors.OpError as error:  # No row has been seen yet.
                         problem = f"Cannot run {self._export_dir}"
                         raise failures.model_error(error, problem) from error
-                    self._callables[wiring] = made
-        return self._callables[wiring]
+                    self._callables[route] = made
+        return self._callables[route]
 
 
 class ObjectLoader:
