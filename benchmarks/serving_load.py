@@ -32,8 +32,8 @@ import tensorflow as tf
 from tensorflow_serving.apis.predict_pb2 import PredictRequest, PredictResponse
 
 from keyed_estimator.core.keys import KEY_MARK
-from keyed_estimator.serving.address import Address
-from keyed_estimator.serving.proto_messages import read_tensor, write_tensor
+from keyed_estimator.serving.protocol.address import Address
+from keyed_estimator.serving.protocol.proto_messages import read_tensor, write_tensor
 
 FEATURES, HIDDEN, CLASSES = 8, 64, 10
 VERSIONS = (1, 2)

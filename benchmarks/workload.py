@@ -13,7 +13,7 @@ from keyed_estimator import add_keys
 from keyed_estimator.core.convert import convert
 from keyed_estimator.core.example import encode_examples
 from keyed_estimator.core.rows import Rows
-from keyed_estimator.formats.tfrecord_frames import framed
+from keyed_estimator.formats.tfrecord.frames import framed
 
 # Each number's upper bound, and each text column's count of categories.
 NUMBERS = {"age": 90, "education_num": 16, "capital_gain": 9999, "capital_loss": 999, "hours": 99}

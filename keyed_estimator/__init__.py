@@ -3,9 +3,10 @@
 Names are imported on first use, so importing this package loads neither TensorFlow nor Beam.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+import sys
+from typing import TYPE_CHECKING
 
+from keyed_estimator._public import MovedModuleFinder, lazy_exports
 from keyed_estimator.core.errors import (
     BadRowsError,
     GraphError,
@@ -18,18 +19,18 @@ from keyed_estimator.core.errors import (
 )
 
 if TYPE_CHECKING:
-    from keyed_estimator.batch.handler import SavedModelHandler
     from keyed_estimator.batch.job import batch_predict
     from keyed_estimator.batch.manifest import JobResult
-    from keyed_estimator.batch.transform import PredictWithKeys
     from keyed_estimator.batch.verify import Report, verify
+    from keyed_estimator.beam.handler import SavedModelHandler
+    from keyed_estimator.beam.transform import PredictWithKeys
     from keyed_estimator.estimator.forward import forward_features
     from keyed_estimator.estimator.head import KeyedHead
     from keyed_estimator.estimator.receiver import keyed_receiver_fn
     from keyed_estimator.savedmodel.add_keys import add_keys
     from keyed_estimator.savedmodel.describe import ModelInfo, describe
-    from keyed_estimator.savedmodel.predictor import Predictor
-    from keyed_estimator.serving.client import Client
+    from keyed_estimator.scoring.predictor import Predictor
+    from keyed_estimator.serving.remote.client import Client
 
 __all__ = [
     "BadRowsError",
@@ -56,15 +57,15 @@ __all__ = [
     "verify",
 ]
 
-_HOMES = {
-    "Client": "serving.client",
+_MODULES = {
+    "Client": "serving.remote.client",
     "JobResult": "batch.manifest",
     "KeyedHead": "estimator.head",
     "ModelInfo": "savedmodel.describe",
-    "PredictWithKeys": "batch.transform",
-    "Predictor": "savedmodel.predictor",
+    "PredictWithKeys": "beam.transform",
+    "Predictor": "scoring.predictor",
     "Report": "batch.verify",
-    "SavedModelHandler": "batch.handler",
+    "SavedModelHandler": "beam.handler",
     "add_keys": "savedmodel.add_keys",
     "batch_predict": "batch.job",
     "describe": "savedmodel.describe",
@@ -73,11 +74,8 @@ _HOMES = {
     "verify": "batch.verify",
 }
 
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+__getattr__ = lazy_exports(__name__, _MODULES)
+sys.meta_path.append(MovedModuleFinder())
 
 
 def __dir__() -> list[str]:

@@ -11,7 +11,6 @@ from typing import Any
 
 from keyed_estimator.batch import plan as planning
 from keyed_estimator.batch import storage
-from keyed_estimator.batch.crew import Crew, default_size
 from keyed_estimator.batch.folder import (
     ATTEMPT,
     ERRORS,
@@ -25,6 +24,7 @@ from keyed_estimator.batch.inputs import Patterns, find_inputs
 from keyed_estimator.batch.manifest import ErrorBudget, JobResult, Receipt, Warnings, totals
 from keyed_estimator.batch.model import ModelSource
 from keyed_estimator.batch.plan import Job, Split
+from keyed_estimator.batch.pool import WorkerPool, default_size
 from keyed_estimator.batch.progress import following, progress_bar
 from keyed_estimator.batch.runners import runner_of
 from keyed_estimator.batch.sources import column_types, open_sources, wire
@@ -34,7 +34,7 @@ from keyed_estimator.core.errors import JobError, TooManyBadRowsError, UsageErro
 from keyed_estimator.core.keys import as_names
 from keyed_estimator.formats.layout import ReadOptions
 from keyed_estimator.formats.part import PartSpec
-from keyed_estimator.savedmodel.wiring import Names
+from keyed_estimator.scoring.mapping import Names
 
 # How many a cluster is taken to have, when its splits are planned.
 _CLUSTER_WORKERS = 32
@@ -105,18 +105,22 @@ def batch_predict(
     with contextlib.ExitStack() as stack:
         crew = None
         if runner is None:
-            crew = stack.enter_context(Crew(source, workers or default_size(source, files), flags))
+            crew = stack.enter_context(
+                WorkerPool(source, workers or default_size(source, files), flags)
+            )
         # Only now, so that the other workers start up while Beam is imported.
-        from keyed_estimator.batch.pipeline import make_pipeline
+        from keyed_estimator.beam.executor import make_pipeline
 
         pipeline = make_pipeline(flags, crew.size if crew else 1)
         described = crew.backend.signature if crew else source.read_signature()
-        wiring = wire(described, keys, row_key, keep, select)
-        sources = open_sources(files, wiring, row_key, reading, warnings.add)
-        types = column_types(wiring, sources, row_key)
+        mapping = wire(described, keys, row_key, keep, select)
+        sources = open_sources(files, mapping, row_key, reading, warnings.add)
+        types = column_types(mapping, sources, row_key)
         binary = as_names(binary, "--binary")
-        part = PartSpec(output_format, types, wiring.keys, wiring.carried, binary, spreadsheet_safe)
-        job = Job(source, wiring, part, folder, row_key, batch_size, flags)
+        part = PartSpec(
+            output_format, types, mapping.keys, mapping.carried, binary, spreadsheet_safe
+        )
+        job = Job(source, mapping, part, folder, row_key, batch_size, flags)
         plan = planning.describe_job(job, files, reading)
 
         stack.enter_context(folder.locked())
@@ -180,9 +184,11 @@ def _reopen(folder: OutputFolder, splits: int) -> list[Receipt]:
     return sound
 
 
-def _run(pipeline: Any, job: Job, splits: list[Split], crew: Crew | None, progress: bool) -> None:
+def _run(
+    pipeline: Any, job: Job, splits: list[Split], crew: WorkerPool | None, progress: bool
+) -> None:
     """Scores the splits. However that ends, workers are told to stop and leftovers are swept."""
-    from keyed_estimator.batch.pipeline import run_pipeline
+    from keyed_estimator.beam.executor import run_pipeline
 
     with contextlib.ExitStack() as stack:
         stack.callback(job.folder.sweep)

@@ -16,8 +16,8 @@ from keyed_estimator.core.errors import UsageError, quoted
 from keyed_estimator.core.keys import as_names
 from keyed_estimator.core.signature import Backend, Signature, choose_signature
 from keyed_estimator.savedmodel.locate import PROTO_FILES, find_model
-from keyed_estimator.savedmodel.wiring import Names
-from keyed_estimator.serving.address import is_url
+from keyed_estimator.scoring.mapping import Names
+from keyed_estimator.serving.protocol.address import is_url
 
 # Long enough for a server to restart and load a large model.
 _RETRY_SECONDS = 300.0
@@ -121,7 +121,7 @@ class ModelSource:
             return _shared[identity]
 
     def _connect(self, stop: Callable[[], bool] | None = None) -> Any:
-        from keyed_estimator.serving.remote import RemoteModel
+        from keyed_estimator.serving.remote.model import RemoteModel
 
         options = {"signature": self.signature_name, "stop": stop, **self.connection}
         return RemoteModel(self.location, **options)

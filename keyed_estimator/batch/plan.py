@@ -22,7 +22,7 @@ from keyed_estimator.core.rows import Rows
 from keyed_estimator.formats.layout import Extent, ReadOptions, Warn, ignore_warning
 from keyed_estimator.formats.part import PartSpec
 from keyed_estimator.formats.source import Opener, Source
-from keyed_estimator.savedmodel.wiring import Wiring
+from keyed_estimator.scoring.mapping import ColumnMapping
 
 # A split is what a crash loses, and what makes one part.
 _MOST_SPLIT_BYTES = 32 << 20
@@ -57,7 +57,7 @@ class Job:
     """
 
     model: ModelSource
-    wiring: Wiring
+    mapping: ColumnMapping
     part: PartSpec
     folder: OutputFolder
     row_key: bool = False
@@ -92,22 +92,22 @@ def count_pieces(files: Sequence[FileInfo], workers: int, split_size: int | None
 
 def describe_job(job: Job, files: Sequence[FileInfo], options: ReadOptions) -> dict[str, Any]:
     """All that decides what the rows of the output are, as it is stored."""
-    wiring, part = job.wiring, job.part
+    mapping, part = job.mapping, job.part
     description = {
         "format_version": FORMAT_VERSION,
         "model": {
             "path": job.model.location,
-            "signature": wiring.signature.name,
+            "signature": mapping.signature.name,
             "tags": job.model.tags,
             "fingerprint": job.model.fingerprint,
         },
         "inputs": [file._asdict() for file in files],
-        "columns": wanted_columns(wiring, job.row_key).names,
+        "columns": wanted_columns(mapping, job.row_key).names,
         "options": {
-            "keys": wiring.keys,
-            "keep": wiring.keep,
+            "keys": mapping.keys,
+            "keep": mapping.keep,
             "row_key": job.row_key,
-            "select": wiring.outputs,
+            "select": mapping.outputs,
             "output_format": part.format,
             "binary": part.binary,
             "spreadsheet_safe": part.spreadsheet_safe,

@@ -16,9 +16,9 @@ from keyed_estimator.core.keys import as_names
 from keyed_estimator.formats.layout import Extent, ReadOptions
 from keyed_estimator.formats.part import PartSpec
 from keyed_estimator.formats.writers import error_lines, open_writer
-from keyed_estimator.savedmodel.scorer import Scorer
-from keyed_estimator.savedmodel.wiring import Names
-from keyed_estimator.serving.remote import RemoteModel
+from keyed_estimator.scoring.mapping import Names
+from keyed_estimator.scoring.scorer import Scorer
+from keyed_estimator.serving.remote.model import RemoteModel
 
 
 def query(
@@ -45,12 +45,12 @@ def query(
     with contextlib.ExitStack() as stack:
         files = find_inputs([_saved_stdin(stack) if name == "-" else name for name in inputs])
         model = stack.enter_context(RemoteModel(url, **options)).pinned()
-        wiring = wire(model.signature, keys, row_key, keep, select)
-        sources = open_sources(files, wiring, row_key, reading, warnings.add)
-        types = column_types(wiring, sources, row_key)
-        part = PartSpec("jsonl", types, wiring.keys, wiring.carried, as_names(binary, "--binary"))
+        mapping = wire(model.signature, keys, row_key, keep, select)
+        sources = open_sources(files, mapping, row_key, reading, warnings.add)
+        types = column_types(mapping, sources, row_key)
+        part = PartSpec("jsonl", types, mapping.keys, mapping.carried, as_names(binary, "--binary"))
         writer = open_writer(part, predictions, warnings.add)
-        scorer = Scorer(model, wiring, batch_size=batch_size)
+        scorer = Scorer(model, mapping, batch_size=batch_size)
         for source, name in zip(sources, short_names([file.path for file in files]), strict=True):
             split = planning.Split(0, source, name, Extent(), 0)
             for record, rows in planning.read_split(split, row_key, warn=warnings.add):

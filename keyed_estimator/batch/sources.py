@@ -11,11 +11,11 @@ from keyed_estimator.batch.storage import FileInfo
 from keyed_estimator.core.errors import UsageError, quoted
 from keyed_estimator.core.keys import as_names
 from keyed_estimator.core.signature import Signature
-from keyed_estimator.formats.csv_reader import CsvLayout
-from keyed_estimator.formats.json_reader import JsonLayout
+from keyed_estimator.formats.csv.reader import CsvLayout
+from keyed_estimator.formats.jsonl.reader import JsonLayout
 from keyed_estimator.formats.layout import ReadOptions, Wanted, Warn
 from keyed_estimator.formats.source import Source
-from keyed_estimator.savedmodel.wiring import Names, Wiring
+from keyed_estimator.scoring.mapping import ColumnMapping, Names
 
 ROW_KEY = "row_key"
 
@@ -30,7 +30,9 @@ _In = TypeVar("_In")
 _Out = TypeVar("_Out")
 
 
-def wire(signature: Signature, keys: Names, row_key: bool, keep: Names, select: Names) -> Wiring:
+def wire(
+    signature: Signature, keys: Names, row_key: bool, keep: Names, select: Names
+) -> ColumnMapping:
     """How rows from files meet the signature. Files keep no order, so there must be a key."""
     keys = as_names(keys, "--key") or signature.keys
     keys += (ROW_KEY,) * (row_key and ROW_KEY not in keys)
@@ -39,26 +41,30 @@ def wire(signature: Signature, keys: Names, row_key: bool, keep: Names, select: 
             f"Signature {signature.name!r} has no key of its own. Name the column that identifies "
             "a row with --key, or pass --row-key to use each row's file and position."
         )
-    return Wiring.of(signature, keys=keys, keep=keep, select=select)
+    return ColumnMapping.of(signature, keys=keys, keep=keep, select=select)
 
 
-def wanted_columns(wiring: Wiring, row_key: bool) -> Wanted:
+def wanted_columns(mapping: ColumnMapping, row_key: bool) -> Wanted:
     """What must be read from each file."""
     made = (ROW_KEY,) * row_key
-    example_input = wiring.signature.example_input
+    example_input = mapping.signature.example_input
     return Wanted(
-        carried=tuple(name for name in wiring.carried if name not in made),
-        dtypes={name: dtype for name, dtype in wiring.column_dtypes.items() if name not in made},
-        examples=example_input is not None and len(wiring.signature.inputs) == 1,
+        carried=tuple(name for name in mapping.carried if name not in made),
+        dtypes={name: dtype for name, dtype in mapping.column_dtypes.items() if name not in made},
+        examples=example_input is not None and len(mapping.signature.inputs) == 1,
         hints=(example_input,) if example_input else (),
     )
 
 
 def open_sources(
-    files: Sequence[FileInfo], wiring: Wiring, row_key: bool, options: ReadOptions, warn: Warn
+    files: Sequence[FileInfo],
+    mapping: ColumnMapping,
+    row_key: bool,
+    options: ReadOptions,
+    warn: Warn,
 ) -> list[Source]:
     """Looks at the start of each file, and refuses one that cannot feed the model."""
-    wanted = wanted_columns(wiring, row_key)
+    wanted = wanted_columns(mapping, row_key)
     sources = in_threads(
         lambda f: Source.sniff(storage.open_file, f.path, options, wanted, warn), files
     )
@@ -66,7 +72,7 @@ def open_sources(
         if source.layout.columns is None:
             continue
         try:
-            absent = wiring.check_columns(
+            absent = mapping.check_columns(
                 (*source.layout.columns, *[ROW_KEY] * row_key), source.path
             )
         except UsageError as error:
@@ -83,15 +89,15 @@ def open_sources(
 
 
 def column_types(
-    wiring: Wiring, sources: Sequence[Source], row_key: bool
+    mapping: ColumnMapping, sources: Sequence[Source], row_key: bool
 ) -> dict[str, pa.DataType]:
     """The output's columns. A carried one has the type that it first shows in the input."""
     types = {}
-    for name in wiring.carried:
+    for name in mapping.carried:
         shown = (source.layout.types.get(name, pa.null()) for source in sources)
         types[name] = next((type_ for type_ in shown if type_ != pa.null()), pa.null())
     types |= {ROW_KEY: pa.string()} if row_key else {}
-    return types | {name: wiring.output_type(name) for name in wiring.outputs}
+    return types | {name: mapping.output_type(name) for name in mapping.outputs}
 
 
 def in_threads(work: Callable[[_In], _Out], items: Iterable[_In]) -> list[_Out]:

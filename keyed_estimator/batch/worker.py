@@ -18,7 +18,7 @@ from keyed_estimator.core.signature import Backend
 from keyed_estimator.formats.layout import ignore_warning
 from keyed_estimator.formats.part import PartSpec, Writer
 from keyed_estimator.formats.writers import error_lines, open_writer
-from keyed_estimator.savedmodel.scorer import Scored, Scorer
+from keyed_estimator.scoring.scorer import Scored, Scorer
 
 # Takes the rows and the input bytes that were done since it was last called.
 Advance = Callable[[int, int], None]
@@ -37,7 +37,7 @@ class Worker:
     def __init__(self, job: Job, backend: Backend, check: Callable[[], None]) -> None:
         self._job = job
         self._check = check
-        self._scorer = Scorer(backend, job.wiring, batch_size=job.batch_size, check=check)
+        self._scorer = Scorer(backend, job.mapping, batch_size=job.batch_size, check=check)
         self._failed_in_a_row = 0
         self._has_hope = not job.probes
 

@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
 
     from keyed_estimator import batch_predict, verify
     from keyed_estimator.cli import demo_model
-    from keyed_estimator.serving.server import Server
+    from keyed_estimator.serving.server.embedded import Server
 
     model, data, output = folder / "model", folder / "data", folder / "predictions"
     _step("1. Make data")

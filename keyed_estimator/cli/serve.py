@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from keyed_estimator.cli.arguments import add_names
-from keyed_estimator.serving.settings import Settings
+from keyed_estimator.serving.server.settings import Settings
 
 _log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
     settings["saved_model_tags"] = args.saved_model_tags or Settings.saved_model_tags
     Settings(**settings)  # A wrong flag need not wait for TensorFlow to load.
 
-    from keyed_estimator.serving.server import Server
+    from keyed_estimator.serving.server.embedded import Server
 
     with _caught_signals() as signals, Server(**settings) as server:
         _favour_latency()

@@ -39,7 +39,7 @@ def convert(rows: Rows, name: str, dtype: str, *, rank: int | None, lists: bool)
         column = column.storage
     spelled = _spelled_in_json(column, dtype, lists, rows.cells)
     if spelled is not None or column.type == JSON or pa.types.is_struct(column.type):
-        column = _evened(rows, name, dtype, rank, spelled)
+        column = _normalize_mixed_values(rows, name, dtype, rank, spelled)
     null_rows = arrays.null_mask(column)
     offsets: tuple[np.ndarray, ...] = ()
     while arrays.is_list(column.type):
@@ -155,7 +155,7 @@ def _spelled_in_json(column: pa.Array, dtype: str, lists: bool, cells: bool) -> 
     return spelled if spelled.any() else None
 
 
-def _evened(
+def _normalize_mixed_values(
     rows: Rows, name: str, dtype: str, rank: int | None, spelled: np.ndarray | None
 ) -> pa.Array:
     """The slow way: brings values of mixed kinds to one depth, with text or bytes as leaves."""

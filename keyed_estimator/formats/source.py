@@ -8,8 +8,8 @@ from typing import BinaryIO
 
 from keyed_estimator.core.errors import UsageError
 from keyed_estimator.core.rows import Rows
-from keyed_estimator.formats.csv_sniffer import sniff_csv
-from keyed_estimator.formats.json_reader import sniff_json
+from keyed_estimator.formats.csv.sniffer import sniff_csv
+from keyed_estimator.formats.jsonl.reader import sniff_json
 from keyed_estimator.formats.layout import (
     MAX_RECORD_BYTES,
     EmptyLayout,
@@ -19,10 +19,10 @@ from keyed_estimator.formats.layout import (
     Wanted,
     Warn,
 )
-from keyed_estimator.formats.parquet_reader import sniff_parquet
+from keyed_estimator.formats.parquet.reader import sniff_parquet
 from keyed_estimator.formats.streams import Read, compression_of, decompressed, naming, read_fully
 from keyed_estimator.formats.text import find_encoding, in_utf8
-from keyed_estimator.formats.tfrecord_frames import is_tfrecord
+from keyed_estimator.formats.tfrecord.frames import is_tfrecord
 
 Opener = Callable[[str], BinaryIO]
 
@@ -99,7 +99,7 @@ def _sniff(file: BinaryIO, path: str, options: ReadOptions, wanted: Wanted, warn
         return sniff_parquet(file, wanted)
     if format_ == "tfrecord":
         # Imported here, so that the other formats need no TensorFlow.
-        from keyed_estimator.formats.tfrecord_reader import sniff_tfrecord
+        from keyed_estimator.formats.tfrecord.reader import sniff_tfrecord
 
         return sniff_tfrecord(_continued(head, file.read), wanted)
 

@@ -15,7 +15,7 @@ from keyed_estimator.core.values import JSON
 from keyed_estimator.formats import conform
 from keyed_estimator.formats.layout import Warn
 from keyed_estimator.formats.part import PartSpec, Writer
-from keyed_estimator.formats.tfrecord_frames import framed
+from keyed_estimator.formats.tfrecord.frames import framed
 
 
 class _TypedWriter(Writer):

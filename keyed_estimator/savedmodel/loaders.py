@@ -14,7 +14,7 @@ from keyed_estimator.core.signature import Signature, Text
 from keyed_estimator.graph.walk import canonical
 from keyed_estimator.savedmodel import failures
 from keyed_estimator.savedmodel.signatures import tensor_names
-from keyed_estimator.savedmodel.text_inlet import TextInlet, inlet_values
+from keyed_estimator.savedmodel.text_feed import TextFeed, text_feed_values
 
 # A dense tensor is one array; a sparse or ragged one is several, in the order of `tensor_names`.
 Parts = Sequence[np.ndarray | Text]
@@ -52,7 +52,7 @@ class SessionLoader:
         try:
             with self._session.graph.as_default(), _tf_compat.no_deprecation_warnings():
                 # Before the model, so that the session takes in the graph only once.
-                self._inlets = [TextInlet() for _ in range(self._inlets_needed(signature_defs))]
+                self._inlets = [TextFeed() for _ in range(self._inlets_needed(signature_defs))]
                 tf.compat.v1.saved_model.load(self._session, tags, export_dir, clear_devices=True)
         except BaseException:
             self._session.close()
@@ -87,7 +87,7 @@ class SessionLoader:
         connections, inlets = [], iter(self._inlets)
         for tensor, value in values.items():
             if isinstance(value, Text) and (inlet := next(inlets, None)):
-                feeds.update(zip(inlet.feeds, inlet_values(value), strict=True))
+                feeds.update(zip(inlet.feeds, text_feed_values(value), strict=True))
                 connections.append((inlet.output, tensor))
             else:
                 feeds[tensor] = np.asarray(value)

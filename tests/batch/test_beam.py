@@ -8,7 +8,7 @@ from apache_beam.ml.inference.base import KeyedModelHandler, RunInference
 from apache_beam.testing.util import assert_that, equal_to
 
 from keyed_estimator import PredictWithKeys, SavedModelHandler, UsageError, batch_predict
-from keyed_estimator.batch import pipeline as job_pipeline
+from keyed_estimator.beam import executor as job_pipeline
 from tests import exports, jobs
 
 ROWS = [{"id": "a", "x": 1.0}, {"id": "b", "x": 666.0}, {"id": "c", "x": 3.0}]

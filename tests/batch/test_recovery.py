@@ -100,12 +100,12 @@ def test_no_thread_writes_after_an_interrupt_that_the_caller_survives(
 
 
 def test_two_workers_score_at_once_and_agree_with_one(doubler, tmp_path, monkeypatch):
-    from keyed_estimator.batch.crew import Crew
+    from keyed_estimator.batch.pool import WorkerPool
 
     source = jobs.write_numbers(tmp_path / "in.csv", 3000)
     batch_predict(doubler, source, tmp_path / "one", keys="id", batch_size=2)
-    together, score = threading.Barrier(3, timeout=60), Crew.score
-    monkeypatch.setattr(Crew, "score", lambda *args: (together.wait(), score(*args))[1])
+    together, score = threading.Barrier(3, timeout=60), WorkerPool.score
+    monkeypatch.setattr(WorkerPool, "score", lambda *args: (together.wait(), score(*args))[1])
     result = batch_predict(doubler, source, tmp_path / "three", keys="id", workers=3, batch_size=64)
     assert len(result.parts) == 3
     assert jobs.predictions(tmp_path / "three") == jobs.predictions(tmp_path / "one")

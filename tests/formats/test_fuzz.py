@@ -14,7 +14,7 @@ from keyed_estimator.core.values import values_of
 from keyed_estimator.formats import layout
 from keyed_estimator.formats.layout import ReadOptions, Wanted, ignore_warning
 from keyed_estimator.formats.source import Source
-from keyed_estimator.formats.tfrecord_frames import framed
+from keyed_estimator.formats.tfrecord.frames import framed
 from tests import jobs
 
 PIECES, BLOCKS = st.integers(1, 12), st.integers(1, 40)

@@ -9,8 +9,8 @@ import grpc
 import httpx
 import pytest
 
-from keyed_estimator.serving.servable import Servable
 from keyed_estimator.serving.server import Server
+from keyed_estimator.serving.server.servable import Servable
 from tests.serving import models
 from tests.serving.support import PATIENCE, model_config, until
 

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from keyed_estimator import UsageError
-from keyed_estimator.serving.address import Address, is_url
+from keyed_estimator.serving.protocol.address import Address, is_url
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as st_numpy
 from tensorflow.core.framework.tensor_pb2 import TensorProto
 
-from keyed_estimator.serving import json_messages, json_tensors
-from keyed_estimator.serving.proto_messages import read_tensor, write_tensor
-from keyed_estimator.serving.protocol import Refusal
+from keyed_estimator.serving.protocol import json_messages, json_tensors
+from keyed_estimator.serving.protocol.common import Refusal
+from keyed_estimator.serving.protocol.proto_messages import read_tensor, write_tensor
 
 SHAPES = st_numpy.array_shapes(min_dims=0, max_dims=3, max_side=3)
 NUMBERS = st_numpy.arrays(st.sampled_from(sorted(json_tensors.DTYPES - {"string"})), SHAPES)

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from keyed_estimator.cli.main import build_parser
-from keyed_estimator.serving.address import Address
+from keyed_estimator.serving.protocol.address import Address
 from tests.serving.support import PATIENCE, http
 
 

@@ -1,7 +1,12 @@
 import pytest
 
 from keyed_estimator import UsageError
-from keyed_estimator.serving.config import Batching, read_batching, read_metrics_path, read_models
+from keyed_estimator.serving.server.config import (
+    Batching,
+    read_batching,
+    read_metrics_path,
+    read_models,
+)
 
 M = 'config { name: "m" base_path: "/m" model_platform: "tensorflow" }'
 

@@ -13,8 +13,8 @@ from google.protobuf import text_format
 from tensorflow_serving.config.model_server_config_pb2 import ModelServerConfig
 
 from keyed_estimator.cli.main import build_parser
-from keyed_estimator.serving.config import Batching, read_batching
 from keyed_estimator.serving.server import Server
+from keyed_estimator.serving.server.config import Batching, read_batching
 from tests.exports import marked
 from tests.serving.models import keyed
 from tests.serving.support import http

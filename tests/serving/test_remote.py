@@ -13,8 +13,9 @@ import pytest
 
 from keyed_estimator import Client, GraphError, ServerError, UsageError
 from keyed_estimator.savedmodel.signatures import read_signatures
-from keyed_estimator.serving import grpc_transport, repository, rest_transport, retries
-from keyed_estimator.serving.remote import RemoteModel
+from keyed_estimator.serving.remote import grpc_transport, rest_transport, retries
+from keyed_estimator.serving.remote.model import RemoteModel
+from keyed_estimator.serving.server import repository
 from tests.exports import keyed_doubler
 from tests.serving.gateways import grpc_gateway, rest_gateway, write_identity
 from tests.serving.support import PATIENCE, in_background, states, until, url_of
@@ -256,7 +257,7 @@ def test_a_wrong_option_is_refused(closed_port, scheme, options, words):
 
 def test_rest_needs_no_tensorflow(embedded):
     script = (
-        "import sys; from keyed_estimator.serving.remote import RemoteModel;"
+        "import sys; from keyed_estimator.serving.remote.model import RemoteModel;"
         "print(RemoteModel(sys.argv[1]).signature.keys, 'tensorflow' in sys.modules)"
     )
     command = [sys.executable, "-c", script, embedded.rest_url("m")]

@@ -1,0 +1,1 @@
+"""Apache Beam: the file job's executor, and the transforms for pipelines of your own."""

@@ -1,0 +1,201 @@
+"""Finds a CSV file's delimiter, header and decimal mark from its first lines.
+
+The header is the early record that names most of the wanted columns. That settles the delimiter
+too, and passes over a title, without any guess from the looks of the data.
+"""
+
+import codecs
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from keyed_estimator.core.errors import UsageError
+from keyed_estimator.core.numbers import DecimalMark, evident_mark, is_ambiguous
+from keyed_estimator.formats.csv.reader import CsvLayout
+from keyed_estimator.formats.csv.syntax import Dialect
+from keyed_estimator.formats.layout import (
+    EmptyLayout,
+    ReadOptions,
+    Wanted,
+    Warn,
+    loosely,
+    match_names,
+    renamed,
+)
+from keyed_estimator.formats.text import Body, line_ends
+
+_HEADER_SEARCH_RECORDS = 100
+_SAMPLE_RECORDS = 1000
+_HEADER_SEARCH_BYTES = 1 << 16
+
+
+class _Header(NamedTuple):
+    dialect: Dialect
+    names: list[str]
+    end: int
+    above: list[list[str]]
+    record: bytes = b""
+
+
+def sniff_csv(
+    head: bytes, whole: bool, encoding: str, options: ReadOptions, wanted: Wanted, warn: Warn
+) -> CsvLayout | EmptyLayout:
+    """Describes the file that starts with `head`, in UTF-8. `whole` says that it ends there too."""
+    start = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
+    if options.skip_rows:
+        ends = line_ends(head, whole)
+        if options.skip_rows > len(ends):
+            raise UsageError(
+                f"--skip-rows {options.skip_rows} passes the lines where a header can be."
+            )
+        start = int(ends[options.skip_rows - 1])
+    candidates = _dialects(head[start:], options)
+    header: _Header | None
+    if options.header_names:
+        header = _given_header(head[start:], candidates, options.header_names)
+    else:
+        header = _find_header(head[start:], candidates, wanted, options.skip_rows is None)
+    if header is None:
+        return EmptyLayout()
+    start += header.end
+    sample = _records(header.dialect, head[start:], whole, _SAMPLE_RECORDS)
+    names = _without_trailing_blanks(header.names, sample)
+    positions = match_names(names, wanted.names)
+    _check_surroundings(header, sample, positions, warn)
+
+    # Some writers end every row, but not the header, with a delimiter.
+    ended = bool(sample) and all(
+        len(row) == len(names) + 1 and not row[-1].strip() for row in sample
+    )
+    numeric = [i for name, i in positions.items() if wanted.dtypes.get(name, "string") != "string"]
+    numbers = [row[i] for row in sample if len(row) >= len(names) for i in numeric]
+    return CsvLayout(
+        Body(encoding, head[:start]),
+        header.dialect,
+        width=len(names) + ended,
+        named=len(names),
+        positions=positions,
+        decimal=_decimal_mark(numbers, header.dialect, options.decimal),
+        columns=renamed(names, positions),
+        header=header.record if len(names) > 1 else b"",
+    )
+
+
+def _dialects(head: bytes, options: ReadOptions) -> list[Dialect]:
+    if options.delimiter:
+        return [Dialect(options.delimiter[0].encode(), len(options.delimiter) > 1)]
+    usual = (b"\t", b",") if options.input_format == "tsv" else (b",", b"\t")
+    declared = re.findall(rb'\A"?sep=([^"\r\n\x80-\xff])', head)  # Excel's own hint.
+    found = [mark for mark in (*usual, b";", b"|") if mark in head[:_HEADER_SEARCH_BYTES]]
+    return [Dialect(mark) for mark in declared or found or usual[:1]]
+
+
+def _records(dialect: Dialect, data: bytes, whole: bool, most: int) -> list[list[str]]:
+    block = dialect.scan(data, whole)
+    return [_cells(dialect, block.record(i)) for i in range(min(most, len(block)))]
+
+
+def _cells(dialect: Dialect, record: bytes) -> list[str]:
+    return [cell.decode(errors="replace") for cell in dialect.split(record)[0]]
+
+
+def _given_header(head: bytes, candidates: list[Dialect], names: Sequence[str]) -> _Header:
+    def fitting_rows(dialect: Dialect) -> int:
+        rows = _records(dialect, head[:_HEADER_SEARCH_BYTES], True, _HEADER_SEARCH_RECORDS)
+        return sum(len(row) == len(names) for row in rows)
+
+    return _Header(max(candidates, key=fitting_rows), list(names), 0, [])
+
+
+def _find_header(
+    head: bytes, candidates: list[Dialect], wanted: Wanted, search: bool
+) -> _Header | None:
+    names = {loosely(name) for name in wanted.names}
+    early = head[: head.find(b"\n", _HEADER_SEARCH_BYTES) + 1 or None]
+    best, best_score = None, (-1, 0, 0)
+    for candidate in candidates:
+        block = candidate.scan(early, True)
+        above: list[list[str]] = []
+        for i in range(min(len(block), _HEADER_SEARCH_RECORDS if search else 1)):
+            record = block.record(i)
+            dialect = _padded_if_it_is(candidate, record)
+            cells = _cells(dialect, record)
+            if cells[0].startswith("#") and cells[0] not in wanted.names:  # As numpy writes it.
+                cells[0] = cells[0].lstrip("# ") or cells[0]
+            score = (len(names.intersection(map(loosely, cells))), -i, len(cells))
+            if score > best_score:
+                best, best_score = (
+                    _Header(dialect, cells, int(block.ends[i]), above[:], record),
+                    score,
+                )
+            if score[0] == len(names):
+                break
+            above.append(cells)
+    return best
+
+
+def _padded_if_it_is(dialect: Dialect, header: bytes) -> Dialect:
+    bare = re.sub(rb'"[^"]*"', b"_", header).rstrip().removesuffix(dialect.delimiter)
+    count = bare.count(dialect.delimiter)
+    padded = dialect.delimiter != b" " and 0 < count == bare.count(dialect.delimiter + b" ")
+    return Dialect(dialect.delimiter, dialect.padded or padded)
+
+
+def _without_trailing_blanks(names: list[str], sample: list[list[str]]) -> list[str]:
+    """Drops unnamed last columns that the rows do not have."""
+    widest = max(map(len, sample), default=len(names))
+    while len(names) > widest and not names[-1].strip():
+        names = names[:-1]
+    return names
+
+
+def _check_surroundings(
+    header: _Header, sample: list[list[str]], positions: dict[str, int], warn: Warn
+) -> None:
+    """Speaks up where rows above the header, or the first ones below it, may be misread."""
+    above = header.above
+    if len(header.names) > 2 and any(
+        len(row) == len(header.names) and all(map(str.strip, row)) for row in above
+    ):
+        raise UsageError(
+            f"the header seems to be row {len(above) + 1}, but a row above it looks like data. "
+            "Pass --skip-rows with the number of lines to pass over, or --header-names."
+        )
+    if above and not above[0][0].startswith("sep="):
+        warn("title", f"{len(above)} row(s) above the header are skipped. --skip-rows overrides.")
+    if not header.end and sample and [*map(loosely, sample[0])] == [*map(loosely, header.names)]:
+        raise UsageError("the first row repeats --header-names. Pass --skip-rows 1 to skip it.")
+    if len(sample) > 1 and all(len(row) == len(header.names) + 1 and row[-1] for row in sample):
+        warn(
+            "short header",
+            "every row has one cell more than the header. If that is a column of row names, "
+            "name all columns with --header-names, and pass --skip-rows 1.",
+        )
+    later_cells = [cell for row in sample for cell in row[1:]]
+    if later_cells and positions and all(cell.startswith(" ") for cell in later_cells):
+        padded = header.dialect.delimiter.decode() + " "
+        warn(
+            "padding",
+            "every cell after the first starts with a blank, which text keeps. "
+            f"If it is part of the delimiter, pass --delimiter {padded!r}.",
+        )
+
+
+def _decimal_mark(numbers: list[str], dialect: Dialect, given: str | None) -> DecimalMark:
+    if given:
+        return DecimalMark(given)
+    mark = evident_mark(set(numbers))
+    # Between commas, one odd cell must not turn every other `1.234` into a thousand.
+    outnumbered = sum("." in cell for cell in numbers) >= sum("," in cell for cell in numbers)
+    if mark is DecimalMark.COMMA and dialect.delimiter == b"," and outnumbered:
+        mark = None
+    if mark:
+        return mark
+    mark = DecimalMark.UNKNOWN if dialect.delimiter == b";" else DecimalMark.USUALLY_POINT
+    unsure = [n for n in numbers if is_ambiguous(n) and (mark is DecimalMark.UNKNOWN or "," in n)]
+    if unsure:
+        raise UsageError(
+            f"the number {unsure[0].strip()!r} may have a decimal mark or a thousands separator, "
+            "and no other number settles it. Pass --decimal . or --decimal , with the decimal mark."
+        )
+    return mark

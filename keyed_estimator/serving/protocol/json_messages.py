@@ -1,0 +1,203 @@
+"""The bodies of TensorFlow Serving's REST requests and replies, as the server sees them."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from google.protobuf import json_format
+from tensorflow.core.example.example_pb2 import Example
+from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef, TensorInfo
+from tensorflow_serving.apis.input_pb2 import Input
+
+from keyed_estimator.core.errors import quoted
+from keyed_estimator.core.signature import Signature
+from keyed_estimator.serving.protocol import json_tensors
+from keyed_estimator.serving.protocol.common import Refusal
+from keyed_estimator.serving.protocol.json_tensors import is_base64, show, to_array
+
+Arrays = Mapping[str, np.ndarray]
+
+
+def read_signature_name(document: Mapping[str, Any]) -> str:
+    """The signature that a request asks for; empty for the default."""
+    name = document.get("signature_name", "")
+    if not isinstance(name, str):
+        raise Refusal(f"'signature_name' must be a string, but is {show(name)}.")
+    return name
+
+
+def read_feeds(document: Mapping[str, Any], signature: Signature) -> dict[str, np.ndarray]:
+    """The tensors of a Predict request, in the row format or the column format."""
+    if not signature.inputs:
+        raise Refusal(f"The signature {signature.name!r} has no inputs, so REST cannot call it.")
+    if "instances" in document and "inputs" in document:
+        raise Refusal("The body has both 'instances' and 'inputs'. Send only one of them.")
+    dtypes = {name: tensor.dtype for name, tensor in signature.inputs.items()}
+    if "inputs" in document:
+        columns = _columns(document["inputs"], list(dtypes))
+        return {name: to_array(columns[name], dtype, name) for name, dtype in dtypes.items()}
+    if "instances" not in document:
+        raise Refusal("Missing 'inputs' or 'instances' key")
+    columns = _stack(document["instances"], list(dtypes))
+    try:
+        return {name: to_array(columns[name], dtype, name) for name, dtype in dtypes.items()}
+    except Refusal as refusal:
+        raise Refusal(str(refusal)) from None  # In this format, every fault is a 400.
+
+
+def write_predictions(outputs: Arrays) -> str:
+    """A Predict reply in the row format."""
+    if len({array.shape[:1] for array in outputs.values()} - {()}) != 1 or any(
+        array.ndim == 0 for array in outputs.values()
+    ):
+        shapes = ", ".join(f"{name!r} is {list(a.shape)}" for name, a in outputs.items())
+        raise Refusal(
+            f"The outputs have no batch dimension in common, so they cannot be rows: {shapes}. "
+            "Send 'inputs' instead of 'instances'."
+        )
+    columns = [json_tensors.write_rows(array, name) for name, array in outputs.items()]
+    if len(columns) == 1:
+        rows = columns[0]
+    else:
+        names = [name.replace("%", "%%") for name in outputs]
+        template = json_tensors.write_object(names, ["%s"] * len(names))
+        rows = [template % row for row in zip(*columns, strict=True)]
+    return f'{{"predictions":[{",".join(rows)}]}}'
+
+
+def write_outputs(outputs: Arrays) -> str:
+    """A Predict reply in the column format."""
+    texts = [json_tensors.write(array, name) for name, array in outputs.items()]
+    value = texts[0] if len(texts) == 1 else json_tensors.write_object(list(outputs), texts)
+    return f'{{"outputs":{value}}}'
+
+
+def read_examples(document: Mapping[str, Any]) -> Input:
+    """The tf.Examples of a Classify or Regress request."""
+    examples = document.get("examples")
+    if not isinstance(examples, list) or not examples:
+        raise Refusal("The body needs 'examples': a list of one or more objects.")
+    result = Input()
+    if "context" in document:
+        _fill_example(result.example_list_with_context.context, document["context"])
+    holder = result.example_list_with_context if "context" in document else result.example_list
+    for example in examples:
+        _fill_example(holder.examples.add(), example)
+    return result
+
+
+def write_classifications(labels: np.ndarray, scores: np.ndarray) -> str:
+    """A Classify reply, from two arrays of shape [examples, classes]."""
+    texts = json_tensors.write_rows(labels.ravel(), ""), json_tensors.write_rows(scores.ravel(), "")
+    pairs = [f"[{label},{score}]" for label, score in zip(*texts, strict=True)]
+    count, width = labels.shape
+    rows = [f"[{','.join(pairs[row * width : (row + 1) * width])}]" for row in range(count)]
+    return f'{{"results":[{",".join(rows)}]}}'
+
+
+def write_regressions(values: np.ndarray) -> str:
+    """A Regress reply."""
+    return f'{{"results":{json_tensors.write(values, "")}}}'
+
+
+def write_status(states: Mapping[int, tuple[str, str]]) -> str:
+    """A status reply, from each version's state and the reason that it failed, if it did."""
+    versions = [
+        {
+            "version": str(version),
+            "state": state,
+            "status": {"error_code": "UNKNOWN" if error else "OK", "error_message": error},
+        }
+        for version, (state, error) in states.items()
+    ]
+    return json.dumps({"model_version_status": versions}, indent=1)
+
+
+def write_metadata(name: str, version: int, signatures: Mapping[str, SignatureDef]) -> str:
+    """A metadata reply. Empty fields are printed, which protobuf's versions spell differently."""
+    described = {
+        signature_name: {
+            "inputs": {n: _describe(info) for n, info in signature.inputs.items()},
+            "outputs": {n: _describe(info) for n, info in signature.outputs.items()},
+            "method_name": signature.method_name,
+            "defaults": {n: _as_dict(tensor) for n, tensor in signature.defaults.items()},
+        }
+        for signature_name, signature in signatures.items()
+    }
+    model_spec = {"name": name, "signature_name": "", "version": str(version)}
+    metadata = {"signature_def": {"signature_def": described}}
+    return json.dumps({"model_spec": model_spec, "metadata": metadata}, indent=1)
+
+
+def _is_named(value: Any) -> bool:
+    return type(value) is dict and not is_base64(value)
+
+
+def _columns(inputs: Any, names: list[str]) -> Mapping[str, Any]:
+    if not _is_named(inputs):
+        if len(names) > 1:
+            raise Refusal(f"'inputs' must be an object with the members {quoted(names)}.")
+        return {names[0]: inputs}
+    if missing := [name for name in names if name not in inputs]:
+        raise Refusal(f"Missing named input: {quoted(missing)} in 'inputs' object.")
+    return inputs
+
+
+def _stack(instances: Any, names: list[str]) -> Mapping[str, Any]:
+    if not isinstance(instances, list) or not instances:
+        raise Refusal("'instances' must be a list of one or more rows.")
+    if len(names) == 1 and not any(map(_is_named, instances)):
+        return {names[0]: instances}
+    expected = set(names)
+    for number, row in enumerate(instances):
+        if _is_named(row) and row.keys() == expected:
+            continue
+        if not _is_named(row):
+            problem = "is not an object"
+        elif unknown := [name for name in row if name not in expected]:
+            problem = f"has the unknown input {quoted(unknown, limit=8)}"
+        else:
+            problem = f"lacks {quoted(name for name in names if name not in row)}"
+        raise Refusal(
+            f"Element {number} of 'instances' {problem}. Each must have exactly {quoted(names)}."
+        )
+    return {name: [row[name] for row in instances] for name in names}
+
+
+def _fill_example(example: Example, features: Any) -> None:
+    """The JSON sets each feature's kind, not the model: `1` is an int64 and `1.0` a float."""
+    if not isinstance(features, dict):
+        raise Refusal(f"An example must be a JSON object, but is {show(features)}.")
+    for name, content in features.items():
+        values = content if isinstance(content, list) else [content]
+        kinds = set(map(type, values))
+        try:
+            feature = example.features.feature[name]
+            if not values:
+                continue
+            if kinds <= {int, bool}:
+                feature.int64_list.value.extend(map(int, values))
+            elif kinds == {float}:
+                feature.float_list.value.extend(values)
+            elif kinds <= {str, dict}:
+                feature.bytes_list.value.extend([json_tensors.to_string(v, name) for v in values])
+            else:
+                raise Refusal(
+                    f"The feature {name!r} must be one value or a flat list, all integers, "
+                    "all floats or all strings."
+                )
+        except ValueError as error:
+            raise Refusal(f"The feature {name!r} cannot be in a tf.Example: {error}") from None
+
+
+def _describe(info: TensorInfo) -> dict[str, Any]:
+    described = {"dtype": "DT_INVALID", **_as_dict(info)}
+    if info.HasField("tensor_shape"):
+        dims = [{"size": str(dim.size), "name": dim.name} for dim in info.tensor_shape.dim]
+        described["tensor_shape"] = {"dim": dims, "unknown_rank": info.tensor_shape.unknown_rank}
+    return described
+
+
+def _as_dict(message: Any) -> dict[str, Any]:
+    return json_format.MessageToDict(message, preserving_proto_field_name=True)

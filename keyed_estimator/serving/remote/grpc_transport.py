@@ -1,0 +1,121 @@
+"""A client's calls over gRPC."""
+
+import re
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+import grpc
+import numpy as np
+from tensorflow_serving.apis.get_model_metadata_pb2 import GetModelMetadataRequest, SignatureDefMap
+from tensorflow_serving.apis.get_model_status_pb2 import GetModelStatusRequest, ModelVersionStatus
+from tensorflow_serving.apis.model_service_pb2_grpc import ModelServiceStub
+from tensorflow_serving.apis.predict_pb2 import PredictRequest
+from tensorflow_serving.apis.prediction_service_pb2_grpc import PredictionServiceStub
+
+from keyed_estimator.core.signature import Signature
+from keyed_estimator.savedmodel.signatures import from_signature_def
+from keyed_estimator.serving.protocol.address import Address
+from keyed_estimator.serving.protocol.common import MAX_REQUEST_BYTES, Refusal, TooLarge, size_text
+from keyed_estimator.serving.protocol.proto_messages import read_tensor, write_spec, write_tensor
+from keyed_estimator.serving.remote import transport
+from keyed_estimator.serving.remote.transport import Arrays, Credentials
+
+_TLS_FAULT = re.compile(
+    "CERTIFICATE_VERIFY_FAILED|WRONG_VERSION_NUMBER|[Hh]ostname [Vv]erification"
+)
+# A server that dies during a call does not always show as UNAVAILABLE.
+_BROKEN_STREAM = re.compile("^Stream removed|RST_STREAM")
+
+
+class GrpcTransport:
+    """Implements `Transport` on one channel."""
+
+    def __init__(self, address: Address, credentials: Credentials) -> None:
+        options = [
+            ("grpc.max_receive_message_length", -1),
+            # Otherwise a channel that saw an outage waits up to two minutes to look again.
+            ("grpc.initial_reconnect_backoff_ms", 100),
+            ("grpc.max_reconnect_backoff_ms", 1000),
+            ("grpc.use_local_subchannel_pool", 1),
+            ("grpc.enable_http_proxy", int(not address.is_loopback)),
+        ]
+        if address.is_secure:
+            self._channel = grpc.secure_channel(address.host, _tls(credentials), options)
+        else:
+            self._channel = grpc.insecure_channel(address.host, options)
+        self._headers = [(name.lower(), value) for name, value in credentials.headers.items()]
+        self._predictions = PredictionServiceStub(self._channel)
+        self._models = ModelServiceStub(self._channel)
+
+    def metadata(self, address: Address, timeout: float) -> tuple[int, dict[str, Signature]]:
+        request = GetModelMetadataRequest(
+            model_spec=write_spec(address.spec), metadata_field=["signature_def"]
+        )
+        reply = self._call(self._predictions.GetModelMetadata, request, address, timeout)
+        described = SignatureDefMap()
+        if not reply.metadata["signature_def"].Unpack(described):
+            raise transport.not_the_protocol(address, "it has no signatures")
+        return reply.model_spec.version.value, {
+            name: from_signature_def(name, signature_def)
+            for name, signature_def in described.signature_def.items()
+            if not name.startswith("__saved_model_")
+        }
+
+    def states(self, address: Address, timeout: float) -> dict[int, str]:
+        request = GetModelStatusRequest(model_spec=write_spec(address.spec))
+        reply = self._call(self._models.GetModelStatus, request, address, timeout)
+        return {
+            s.version: ModelVersionStatus.State.Name(s.state) for s in reply.model_version_status
+        }
+
+    def predict(
+        self,
+        address: Address,
+        signature: Signature,
+        feeds: Arrays,
+        outputs: Collection[str],
+        timeout: float,
+    ) -> dict[str, np.ndarray]:
+        request = PredictRequest(
+            model_spec=write_spec(address.spec, signature.name), output_filter=outputs
+        )
+        for name, array in feeds.items():
+            write_tensor(request.inputs[name], array, packed=True)
+        if request.ByteSize() > MAX_REQUEST_BYTES:
+            raise TooLarge(f"The request passes the limit of {size_text(MAX_REQUEST_BYTES)}.")
+        reply = self._call(self._predictions.Predict, request, address, timeout)
+        try:
+            return {name: read_tensor(reply.outputs[name], name) for name in outputs}
+        except Refusal as error:
+            raise transport.not_the_protocol(address, error) from error
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def _call(
+        self, method: Callable[..., Any], request: Any, address: Address, timeout: float
+    ) -> Any:
+        try:
+            return method(request, timeout=timeout, metadata=self._headers)
+        except grpc.RpcError as error:
+            status, details = error.code().name, error.details() or ""
+            if status == "DEADLINE_EXCEEDED":
+                raise transport.no_answer(address, timeout) from error
+            if status == "UNAVAILABLE" and _TLS_FAULT.search(details):
+                raise transport.untrusted(address, details) from error
+            if status == "UNAVAILABLE" and details.startswith("failed to connect"):
+                raise transport.unreachable(address, details) from error
+            if _BROKEN_STREAM.search(details) and status in ("UNKNOWN", "INTERNAL"):
+                raise transport.unreachable(address, details) from error
+            sent_rows = isinstance(request, PredictRequest)
+            raise transport.failure(address, status, details, sent_rows=sent_rows) from error
+
+
+def _tls(credentials: Credentials) -> grpc.ChannelCredentials:
+    paths = (
+        credentials.ca_file,
+        credentials.key_file or credentials.cert_file,
+        credentials.cert_file,
+    )
+    return grpc.ssl_channel_credentials(*(Path(p).read_bytes() if p else None for p in paths))

@@ -1,0 +1,229 @@
+"""A signature of a served model, behind the interface that a local one has too."""
+
+import copy
+import os
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from typing import Any, Self, TypeVar
+
+import numpy as np
+
+from keyed_estimator.core.errors import GraphError, ModelError, ServerError, UsageError, quoted
+from keyed_estimator.core.signature import Signature, choose_signature
+from keyed_estimator.serving.protocol import json_tensors
+from keyed_estimator.serving.protocol.address import Address, is_url
+from keyed_estimator.serving.protocol.common import TooLarge
+from keyed_estimator.serving.remote.retries import Retries
+from keyed_estimator.serving.remote.transport import TRANSIENT, Arrays, Credentials, Transport
+from keyed_estimator.serving.server.settings import PathLike
+
+__all__ = ["RemoteModel", "is_url"]
+
+_T = TypeVar("_T")
+
+_EXAMPLE_INPUTS = ("examples", "input_example_tensor", "serialized_examples", "tf_example")
+
+
+class RemoteModel:
+    """A `Backend` on a server. It reads the model's metadata at once, and is thread-safe.
+
+    Calls go to `url` as given. To keep them on one version, connect to `pinned_url`.
+
+    Args:
+        url: `http[s]://HOST:PORT/v1/models/NAME[/versions/N]` or `grpc[s]://HOST:PORT/NAME[/N]`.
+            Either may end in `/labels/LABEL` instead.
+        signature: None means `serving_default`, else `predict`, else the only one.
+        features_from: A local export of the model. A server does not tell which features a
+            tf.Example signature parses, so without this only serialized Examples can be sent.
+        timeout: Seconds for one attempt at a call.
+        retry_for: Seconds to go on retrying a transient failure. None means 3, within `timeout`.
+        stop: Is asked between retries. Once it says True, the failure is raised.
+        headers: Sent with every call, as HTTP headers or gRPC metadata.
+        ca_file: PEM certificates to trust instead of the usual ones.
+        cert_file: A PEM certificate to show the server.
+        key_file: Its private key, unless that is in `cert_file`.
+
+    Attributes:
+        version: The version that the metadata came from.
+
+    Raises:
+        ServerError: The server cannot be reached, or does not serve the model.
+        UsageError: An argument is wrong, or the protocol cannot carry the signature.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        signature: str | None = None,
+        features_from: PathLike | None = None,
+        timeout: float = 30.0,
+        retry_for: float | None = None,
+        stop: Callable[[], bool] | None = None,
+        headers: Mapping[str, str] | None = None,
+        ca_file: PathLike | None = None,
+        cert_file: PathLike | None = None,
+        key_file: PathLike | None = None,
+    ) -> None:
+        self._asked_for = self._address = Address.parse(url)
+        self._signature_name = signature
+        self._retries = Retries(timeout, retry_for, stop)
+        self._features_from = features_from
+        self._local = {} if features_from is None else _local_signatures(features_from)
+        self._refused_rows: int | None = None
+        credentials = Credentials(dict(headers or {}), ca_file, cert_file, key_file)
+        self._transport = _connect(self._address, credentials)
+        try:
+            self.version, self.signature = self._describe()
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def pinned_url(self) -> str:
+        """The same address, naming `version`."""
+        return str(self._address.pinned(self.version))
+
+    def pinned(self, *, refresh: bool = False) -> Self:
+        """A view that calls only one version, over the same connection.
+
+        Args:
+            refresh: Whether to ask which version the first URL stands for by now.
+        """
+        view = copy.copy(self)
+        if refresh:
+            view.version, view.signature = self._describe()
+        view._address = self._address.pinned(view.version)
+        return view
+
+    def run(self, feeds: Mapping[str, Any], outputs: Collection[str]) -> dict[str, np.ndarray]:
+        """Computes the named outputs, in several calls if the rows are too many for one.
+
+        Raises:
+            GraphError: The call failed, and one of its rows may be the cause.
+            ServerError: It failed for any other reason, and retries did not help.
+        """
+        arrays = {name: np.asarray(value) for name, value in feeds.items()}
+        lengths = {len(array) if array.ndim else 1 for array in arrays.values()}
+        rows = lengths.pop() if len(lengths) == 1 else 1
+        if self._refused_rows is None or rows < self._refused_rows:
+            try:
+                return self._predict(arrays, outputs)
+            except TooLarge as error:
+                if rows <= 1:
+                    message = f"One row is too large to send. {error}"
+                    raise GraphError(message, error.status) from None
+                # A few rows that are too many are outsized ones, and say nothing of the rest.
+                if rows > 64:
+                    self._refused_rows = rows
+        return self._run_halves(arrays, outputs, rows)
+
+    def close(self) -> None:
+        """Closes the connection, which every view shares."""
+        self._transport.close()
+
+    def _predict(self, feeds: Arrays, outputs: Collection[str]) -> dict[str, np.ndarray]:
+        address, signature = self._address, self.signature
+        return self._call(
+            address,
+            lambda limit: self._transport.predict(address, signature, feeds, outputs, limit),
+        )
+
+    def _run_halves(self, feeds: Arrays, outputs: Collection[str], rows: int) -> dict[str, Any]:
+        cut = rows // 2
+        first = self.run({name: array[:cut] for name, array in feeds.items()}, outputs)
+        second = self.run({name: array[cut:] for name, array in feeds.items()}, outputs)
+        for name in outputs:
+            if first[name].shape[:1] != (cut,) or second[name].shape[:1] != (rows - cut,):
+                raise ModelError(f"The output {name!r} of {self._address} is not one value a row.")
+            if first[name].shape[1:] != second[name].shape[1:]:
+                raise GraphError(f"The shape of the output {name!r} differs between rows.")
+        return {name: np.concatenate([first[name], second[name]]) for name in outputs}
+
+    def _call(self, address: Address, attempt: Callable[[float], _T]) -> _T:
+        # A version may finish loading between a NOT_FOUND and the look at its state, but only once.
+        hopeful = {"START", "LOADING", "AVAILABLE"}
+
+        def is_transient(error: ServerError, timeout: float) -> bool:
+            if error.status != "NOT_FOUND":
+                return error.status in TRANSIENT and not isinstance(error, TooLarge)
+            try:
+                states = self._transport.states(address.pinned(None), timeout)
+            except ServerError as status_error:
+                return status_error.status in TRANSIENT
+            version = address.spec.version
+            seen = hopeful.intersection([states[version]] if version in states else states.values())
+            if version is not None and version not in states:
+                seen.discard("AVAILABLE")
+            if seen == {"AVAILABLE"}:
+                hopeful.remove("AVAILABLE")
+            return bool(seen)
+
+        return self._retries.call(attempt, is_transient)
+
+    def _describe(self) -> tuple[int, Signature]:
+        address = self._asked_for
+        version, signatures = self._call(
+            address, lambda timeout: self._transport.metadata(address, timeout)
+        )
+        signature = signatures[choose_signature(signatures, self._signature_name, str(address))]
+        _check_servable(signature, address)
+        if self._features_from is None:
+            return version, replace(signature, example_input=_guess_example_input(signature))
+        local = self._local.get(signature.name)
+        if local is None or local.inputs.keys() != signature.inputs.keys():
+            raise UsageError(
+                f"{os.fspath(self._features_from)} is not an export of the model at {address}: "
+                f"it has no signature {signature.name!r} that takes {quoted(signature.inputs)}."
+            )
+        return version, replace(
+            signature, example_input=local.example_input, features=local.features
+        )
+
+
+def _connect(address: Address, credentials: Credentials) -> Transport:
+    credentials.check(address)
+    # Each is imported only when needed: gRPC's messages bring in all of TensorFlow.
+    if address.is_grpc:
+        from keyed_estimator.serving.remote.grpc_transport import GrpcTransport
+
+        return GrpcTransport(address, credentials)
+    from keyed_estimator.serving.remote.rest_transport import RestTransport
+
+    return RestTransport(address, credentials)
+
+
+def _local_signatures(model: PathLike) -> dict[str, Signature]:
+    from keyed_estimator.savedmodel.locate import find_model
+    from keyed_estimator.savedmodel.signatures import read_signatures
+
+    return read_signatures(find_model(model))
+
+
+def _check_servable(signature: Signature, address: Address) -> None:
+    """Otherwise the server's refusal would look like a fault of every row."""
+    inputs, outputs = signature.inputs.items(), signature.outputs.items()
+    for name, tensor in inputs if address.is_grpc else (*inputs, *outputs):
+        where = f"{name!r} of the signature {signature.name!r} at {address}"
+        if tensor.layout != "dense":
+            raise UsageError(f"{where} is not dense, so no server can carry it. Score it locally.")
+        if not address.is_grpc and tensor.dtype not in json_tensors.DTYPES:
+            raise UsageError(f"{where} is {tensor.dtype}, which REST cannot carry. Use gRPC.")
+
+
+def _guess_example_input(signature: Signature) -> str | None:
+    """Goes by the names that exporters give to the input or to its placeholder."""
+    others = signature.inputs.keys() - set(signature.keys)
+    if len(others) != 1:
+        return None
+    tensor = signature.inputs[name := others.pop()]
+    placeholder = tensor.tensor_name.partition(":")[0]
+    conventional = name in _EXAMPLE_INPUTS or placeholder in _EXAMPLE_INPUTS
+    takes_examples = conventional or signature.method in ("classify", "regress")
+    return name if takes_examples and tensor.dtype == "string" else None

@@ -1,0 +1,170 @@
+"""A client's calls over REST. This module does not import TensorFlow."""
+
+import contextlib
+import ssl
+import time
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import httpx
+import numpy as np
+
+from keyed_estimator.core.errors import UsageError
+from keyed_estimator.core.signature import Signature, Tensor
+from keyed_estimator.serving.protocol import json_tensors
+from keyed_estimator.serving.protocol.address import Address
+from keyed_estimator.serving.protocol.common import (
+    HTTP_CODES,
+    MAX_REQUEST_BYTES,
+    Refusal,
+    TooLarge,
+    size_text,
+)
+from keyed_estimator.serving.remote import transport
+from keyed_estimator.serving.remote.transport import Arrays, Credentials
+
+_STATUSES = {
+    **{code: status for status, code in reversed(HTTP_CODES.items())},
+    408: "DEADLINE_EXCEEDED",
+    500: "INTERNAL",
+    502: "UNAVAILABLE",
+}
+_DTYPES = {"DT_FLOAT": "float32", "DT_DOUBLE": "float64", "DT_HALF": "float16"}
+
+
+class RestTransport:
+    """Implements `Transport` with the column format, which is smaller and quicker than rows."""
+
+    def __init__(self, address: Address, credentials: Credentials) -> None:
+        self._client = httpx.Client(
+            headers={"Content-Type": "application/json", **credentials.headers},
+            verify=_tls_context(credentials)
+            if address.is_secure
+            else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
+            trust_env=not address.is_loopback,
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=64),
+        )
+
+    def metadata(self, address: Address, timeout: float) -> tuple[int, dict[str, Signature]]:
+        with self._exchange(address, "/metadata", None, timeout) as reply:
+            described = reply["metadata"]["signature_def"]["signature_def"]
+            signatures = {
+                name: _signature(name, signature)
+                for name, signature in described.items()
+                if not name.startswith("__saved_model_")
+            }
+            return int(reply["model_spec"]["version"]), signatures
+
+    def states(self, address: Address, timeout: float) -> dict[int, str]:
+        with self._exchange(address, "", None, timeout) as reply:
+            return {
+                int(entry["version"]): entry["state"] for entry in reply["model_version_status"]
+            }
+
+    def predict(
+        self,
+        address: Address,
+        signature: Signature,
+        feeds: Arrays,
+        outputs: Collection[str],
+        timeout: float,
+    ) -> dict[str, np.ndarray]:
+        texts = [json_tensors.write(array, name, valid_json=True) for name, array in feeds.items()]
+        members = json_tensors.write(np.array(signature.name.encode(), object), "")
+        inputs = json_tensors.write_object(list(feeds), texts)
+        body = json_tensors.write_object(["signature_name", "inputs"], [members, inputs]).encode()
+        if len(body) > MAX_REQUEST_BYTES:
+            raise TooLarge(f"The request passes the limit of {size_text(MAX_REQUEST_BYTES)}.")
+        with self._exchange(address, ":predict", body, timeout) as reply:
+            values = reply["outputs"]
+            if len(signature.outputs) == 1:  # A lone output comes without its name.
+                values = dict.fromkeys(signature.outputs, values)
+            dtypes = {name: signature.outputs[name].dtype for name in outputs}
+            return {n: json_tensors.to_array(values[n], dtype, n) for n, dtype in dtypes.items()}
+
+    def close(self) -> None:
+        self._client.close()
+
+    @contextlib.contextmanager
+    def _exchange(
+        self, address: Address, suffix: str, body: bytes | None, timeout: float
+    ) -> Iterator[dict[str, Any]]:
+        """Gives the parsed reply. If the block cannot make sense of it, the server is at fault."""
+        code, content = self._send(address, suffix, body, timeout)
+        if code != 200:
+            raise _refusal(address, code, content, sent_rows=body is not None)
+        try:
+            yield json_tensors.parse(content)
+        except (Refusal, AttributeError, KeyError, TypeError, ValueError) as error:
+            reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise transport.not_the_protocol(address, reason) from error
+
+    def _send(
+        self, address: Address, suffix: str, body: bytes | None, timeout: float
+    ) -> tuple[int, bytes]:
+        deadline = time.monotonic() + timeout
+        method, url = "GET" if body is None else "POST", f"{address}{suffix}"
+        try:
+            with self._client.stream(method, url, content=body, timeout=timeout) as response:
+                chunks = []
+                for chunk in response.iter_bytes():
+                    # httpx limits each wait, which a reply that trickles would never reach.
+                    if time.monotonic() > deadline:
+                        raise transport.no_answer(address, timeout)
+                    chunks.append(chunk)
+                return response.status_code, b"".join(chunks)
+        except httpx.TimeoutException as error:
+            raise transport.no_answer(address, timeout) from error
+        except httpx.InvalidURL as error:
+            raise UsageError(f"{address} is not a valid URL: {error}") from error
+        except httpx.HTTPError as error:
+            if "[SSL" in str(error) and "EOF" not in str(error):
+                raise transport.untrusted(address, error) from error
+            raise transport.unreachable(address, str(error) or type(error).__name__) from error
+
+
+def _refusal(address: Address, code: int, content: bytes, *, sent_rows: bool) -> Exception:
+    try:
+        message = json_tensors.parse(content).get("error")
+    except Refusal:
+        message = None
+    if from_model_server := isinstance(message, str):
+        text = json_tensors.to_bytes(message).decode(errors="replace")
+    else:
+        text = f"HTTP {code}: {' '.join(content[:200].decode(errors='replace').split())}"
+    if code == 413 and sent_rows:
+        return TooLarge(text)
+    status = _STATUSES.get(code, "UNKNOWN")
+    return transport.failure(address, status, text, sent_rows=sent_rows and from_model_server)
+
+
+def _tls_context(credentials: Credentials) -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cafile=credentials.ca_file)
+        if credentials.cert_file:
+            context.load_cert_chain(credentials.cert_file, credentials.key_file)
+    except OSError as error:
+        raise UsageError(f"Cannot read the TLS files, which must be PEM: {error}") from error
+    return context
+
+
+def _signature(name: str, described: Mapping[str, Any]) -> Signature:
+    inputs, outputs = (
+        {n: _tensor(info) for n, info in sorted(described.get(side, {}).items())}
+        for side in ("inputs", "outputs")
+    )
+    method = described.get("method_name", "").removeprefix("tensorflow/serving/")
+    return Signature(name, method, inputs, outputs)
+
+
+def _tensor(info: Mapping[str, Any]) -> Tensor:
+    dtype = info.get("dtype", "DT_INVALID")
+    dtype = _DTYPES.get(dtype, dtype.removeprefix("DT_").lower())
+    declared = info.get("tensor_shape")
+    shape = None
+    if declared is not None and not declared.get("unknown_rank"):
+        sizes = [int(dim.get("size", 0)) for dim in declared.get("dim", [])]
+        shape = tuple(None if size < 0 else size for size in sizes)
+    if "coo_sparse" in info or "composite_tensor" in info:
+        return Tensor(dtype, shape, layout="sparse" if "coo_sparse" in info else "ragged")
+    return Tensor(dtype, shape, info.get("name", ""))

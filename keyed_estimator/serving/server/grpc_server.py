@@ -1,0 +1,175 @@
+"""The embedded server's gRPC front end."""
+
+import functools
+import threading
+from collections.abc import Callable
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from typing import Any
+
+import grpc
+from tensorflow_serving.apis import (
+    classification_pb2,
+    get_model_metadata_pb2,
+    get_model_status_pb2,
+    model_service_pb2_grpc,
+    predict_pb2,
+    prediction_service_pb2_grpc,
+    regression_pb2,
+)
+
+from keyed_estimator.serving.protocol.common import ModelSpec, Refusal
+from keyed_estimator.serving.protocol.proto_messages import read_spec, write_spec, write_tensor
+from keyed_estimator.serving.server import inference
+from keyed_estimator.serving.server.inference import Arrays, Work
+from keyed_estimator.serving.server.servable import Servable
+from keyed_estimator.serving.server.service import Call, Service
+
+# Each request under way has a thread, which mostly waits. Any more requests wait unread.
+_THREADS = 128
+_MAX_ERROR_BYTES = 1024
+
+
+class GrpcServer:
+    """Listens from the moment that it is made.
+
+    Raises:
+        OSError: The address cannot be bound.
+    """
+
+    def __init__(self, service: Service, address: str) -> None:
+        settings = service.settings
+        self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="grpc")
+        self._server = grpc.server(
+            self._threads,
+            maximum_concurrent_rpcs=settings.max_pending_requests,
+            options=[
+                ("grpc.max_receive_message_length", min(settings.max_request_bytes, 2**31 - 1)),
+                # By default a second server would share the port, and get half of the calls.
+                ("grpc.so_reuseport", 0),
+            ],
+        )
+        handlers = _Handlers(service)
+        prediction_service_pb2_grpc.add_PredictionServiceServicer_to_server(handlers, self._server)
+        model_service_pb2_grpc.add_ModelServiceServicer_to_server(handlers, self._server)
+        try:
+            self.port: int = self._server.add_insecure_port(address)
+        except RuntimeError as error:
+            raise OSError("the port is taken, or the host is not this machine") from error
+        self._server.start()
+
+    def stop(self, drain_seconds: float) -> Callable[[], object]:
+        """Stops taking requests. Returns a function that waits for those under way."""
+        stopped: threading.Event = self._server.stop(drain_seconds)
+
+        def wait() -> None:
+            stopped.wait()
+            self._threads.shutdown(wait=False)
+
+        return wait
+
+
+def _rpc(api: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Runs a handler inside a `Call`, and sends a refusal as the call's status."""
+
+    def decorate(handler: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(handler)
+        def handle(self: "_Handlers", request: Any, context: grpc.ServicerContext) -> Any:
+            try:
+                with Call(self.service, api, "grpc") as call:
+                    return handler(self, call, request, context)
+            except Refusal as refusal:
+                details = str(refusal).encode(errors="replace")[:_MAX_ERROR_BYTES]
+                context.abort(grpc.StatusCode[refusal.status], details.decode(errors="ignore"))
+
+        return handle
+
+    return decorate
+
+
+class _Handlers(
+    prediction_service_pb2_grpc.PredictionServiceServicer,
+    model_service_pb2_grpc.ModelServiceServicer,
+):
+    def __init__(self, service: Service) -> None:
+        self.service = service
+
+    @_rpc("predict")
+    def Predict(self, call: Call, request: Any, context: grpc.ServicerContext) -> Any:
+        servable = call.hold(read_spec(request.model_spec))
+        signature = call.find_signature(request.model_spec.signature_name, "FAILED_PRECONDITION")
+        limit = self.service.settings.max_request_bytes
+        work = inference.plan_predict(servable.model, signature, request, limit)
+        reply = predict_pb2.PredictResponse(model_spec=_spec(servable, signature.name))
+        for name, array in _run(call, work, context).items():
+            write_tensor(reply.outputs[name], array)
+        return reply
+
+    @_rpc("classify")
+    def Classify(self, call: Call, request: Any, context: grpc.ServicerContext) -> Any:
+        spec, work = _plan_examples("classify", call, request)
+        labels, scores = inference.classifications(work, _run(call, work, context))
+        reply = classification_pb2.ClassificationResponse(model_spec=spec)
+        for row in zip(labels.tolist(), scores.tolist(), strict=True):
+            classes = reply.result.classifications.add().classes
+            for label, score in zip(*row, strict=True):
+                classes.add(label=label.decode(errors="replace"), score=score)
+        return reply
+
+    @_rpc("regress")
+    def Regress(self, call: Call, request: Any, context: grpc.ServicerContext) -> Any:
+        spec, work = _plan_examples("regress", call, request)
+        reply = regression_pb2.RegressionResponse(model_spec=spec)
+        for value in inference.regressions(work, _run(call, work, context)).tolist():
+            reply.result.regressions.add(value=value)
+        return reply
+
+    @_rpc("metadata")
+    def GetModelMetadata(self, call: Call, request: Any, context: grpc.ServicerContext) -> Any:
+        if set(request.metadata_field) != {"signature_def"}:
+            raise Refusal("metadata_field must be 'signature_def', the only one that is supported.")
+        servable = call.hold(read_spec(request.model_spec))
+        reply = get_model_metadata_pb2.GetModelMetadataResponse(model_spec=_spec(servable))
+        reply.metadata["signature_def"].Pack(
+            get_model_metadata_pb2.SignatureDefMap(signature_def=servable.model.signature_defs)
+        )
+        return reply
+
+    @_rpc("status")
+    def GetModelStatus(self, call: Call, request: Any, context: grpc.ServicerContext) -> Any:
+        reply = get_model_status_pb2.GetModelStatusResponse()
+        for version, state in self.service.repository.states(read_spec(request.model_spec)).items():
+            status = {
+                "error_code": "UNKNOWN" if state.error else "OK",
+                "error_message": state.error,
+            }
+            reply.model_version_status.add(version=version, state=state.name, status=status)
+        return reply
+
+    @_rpc("multi_inference")
+    def MultiInference(self, *_: Any) -> Any:
+        raise Refusal("MultiInference is not served. Call Classify and Regress.", "UNIMPLEMENTED")
+
+    @_rpc("reload_config")
+    def HandleReloadConfigRequest(self, *_: Any) -> Any:
+        raise Refusal("Use --model_config_file_poll_wait_seconds instead.", "UNIMPLEMENTED")
+
+
+def _plan_examples(api: str, call: Call, request: Any) -> tuple[Any, Work]:
+    servable = call.hold(read_spec(request.model_spec))
+    signature = call.find_signature(request.model_spec.signature_name)
+    return _spec(servable, signature.name), inference.plan_examples(api, signature, request.input)
+
+
+def _run(call: Call, work: Work, context: grpc.ServicerContext) -> Arrays:
+    future = call.submit(work)
+    # This fires when the call ends for any reason: its deadline, its caller, or the server.
+    if not context.add_callback(future.cancel):
+        future.cancel()
+    try:
+        return future.result()
+    except CancelledError:
+        raise Refusal("The call ended before its answer was ready.", "CANCELLED") from None
+
+
+def _spec(servable: Servable, signature: str = "") -> Any:
+    return write_spec(ModelSpec(servable.name, servable.version), signature)

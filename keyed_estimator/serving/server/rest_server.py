@@ -1,0 +1,292 @@
+"""The embedded server's REST front end."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import re
+import threading
+import zlib
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+from urllib.parse import unquote
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from keyed_estimator.serving.protocol import json_messages, json_tensors
+from keyed_estimator.serving.protocol.common import (
+    HTTP_CODES,
+    MAX_VERSION,
+    ModelSpec,
+    Refusal,
+    TooLarge,
+    size_text,
+)
+from keyed_estimator.serving.server import inference
+from keyed_estimator.serving.server.inference import Arrays, Work
+from keyed_estimator.serving.server.service import Call, Service
+
+_T = TypeVar("_T")
+
+# For aiohttp, less its reports of malformed HTTP, which quote the bytes that were sent.
+_MALFORMED = (HttpProcessingError, web.RequestPayloadError)
+_log = logging.getLogger(__name__)
+_log.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], _MALFORMED)))
+
+_MODEL = r"(?i:/v1/models/([^/:?]+)(?:/versions/([0-9]+)|/labels/([^/:?]+))?)"
+_ROUTES = {
+    "POST": re.compile(_MODEL + ":(predict|classify|regress)"),
+    "GET": re.compile(_MODEL + "(?:/(metadata))?"),
+}
+_CORS_HEADERS = {
+    "Access-Control-Allow-Origin": "*",
+    "Access-Control-Allow-Methods": "POST, GET",
+    "Access-Control-Allow-Headers": "Content-Type",
+}
+
+# Up to here, converting a message costs less than handing it to another thread would.
+_SMALL_BYTES = 16 << 10
+# The bodies in memory at one time may add up to this many of the largest size.
+_LARGEST_BODIES = 8
+# A caller that does not read its reply loses it after this long.
+_SEND_SECONDS = 60
+
+
+class RestServer:
+    """Listens from the moment that it is made, on an event loop in a thread of its own.
+
+    Raises:
+        OSError: The address cannot be bound.
+    """
+
+    def __init__(self, service: Service, port: int, metrics_path: str | None) -> None:
+        self._handler = _Handler(service, metrics_path)
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="rest", daemon=True)
+        self._thread.start()
+        try:
+            self.port: int = self._call(self._listen(service.settings.host, port))()
+        except BaseException:
+            self.stop(0)()
+            raise
+
+    def stop(self, drain_seconds: float) -> Callable[[], object]:
+        """Stops taking requests. Returns a function that waits for those under way."""
+        drained = self._call(self._drain(drain_seconds))
+
+        def wait() -> None:
+            drained()
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+            self._handler.converters.shutdown(wait=False, cancel_futures=True)
+
+        return wait
+
+    def _call(self, coroutine: Coroutine[Any, Any, _T]) -> Callable[[], _T]:
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result
+
+    async def _listen(self, host: str, port: int) -> int:
+        app = web.Application()
+        app.router.add_route("*", "/{path:.*}", self._handler.handle)
+        self._runner = web.AppRunner(
+            app,
+            access_log=None,
+            logger=_log,
+            auto_decompress=False,  # `_inflate` does it, within the limit.
+            handler_cancellation=True,  # Work whose caller has left is dropped.
+            shutdown_timeout=0.1,  # `_drain` has waited by then.
+        )
+        await self._runner.setup()
+        await web.TCPSite(self._runner, host, port, backlog=1024).start()
+        return self._runner.addresses[0][1]
+
+    async def _drain(self, seconds: float) -> None:
+        for site in self._runner.sites:
+            await site.stop()
+        # aiohttp's own shutdown stops reading at once, which would strand a body on its way in.
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._handler.drain(), seconds)
+        await self._runner.cleanup()
+
+
+class _Handler:
+    def __init__(self, service: Service, metrics_path: str | None) -> None:
+        self.converters = ThreadPoolExecutor(2, thread_name_prefix="rest-convert")
+        self._service = service
+        self._settings = service.settings
+        self._metrics_path = metrics_path
+        self._draining = False
+        self._pending: dict[int, int] = {}  # For each request under way, the bytes read so far.
+        self._pending_bytes = 0
+        self._idle = asyncio.Event()
+
+    async def drain(self) -> None:
+        self._draining = True
+        if self._pending:
+            self._idle.clear()
+            await self._idle.wait()
+
+    async def handle(self, request: web.Request) -> web.Response:
+        if request.path == self._metrics_path:
+            page = self._service.metrics.page()
+            return web.Response(body=page, headers={"Content-Type": "text/plain; version=0.0.4"})
+        if not request.raw_path.lower().startswith("/v1/"):
+            return web.Response(status=404, text="Not Found\n")
+        self._pending[id(request)] = 0
+        try:
+            reply = await self._reply(request)
+            await self._send(request, reply)
+            return reply
+        finally:
+            self._pending_bytes -= self._pending.pop(id(request))
+            if not self._pending:
+                self._idle.set()
+
+    async def _reply(self, request: web.Request) -> web.Response:
+        try:
+            status, body = 200, await self._answer(request)
+        except Refusal as refusal:
+            status = 413 if isinstance(refusal, TooLarge) else HTTP_CODES.get(refusal.status, 500)
+            body = json.dumps({"error": str(refusal)}).encode()
+        headers = _CORS_HEADERS if self._settings.rest_api_enable_cors_support else None
+        return web.Response(
+            status=status, body=body, content_type="application/json", headers=headers
+        )
+
+    async def _send(self, request: web.Request, reply: web.Response) -> None:
+        """A request is under way until its reply has left, so that a drain waits for that."""
+        if (connection := request.transport) is None:
+            return
+        if self._draining:
+            reply.force_close()
+        connection.set_write_buffer_limits(0)
+        try:
+            async with asyncio.timeout(_SEND_SECONDS):
+                await reply.prepare(request)
+                await reply.write_eof()
+        except (TimeoutError, ConnectionError):
+            connection.abort()
+
+    async def _answer(self, request: web.Request) -> bytes:
+        if request.method == "OPTIONS":
+            if not re.match("https?://", request.headers.get("Origin", "")):
+                raise Refusal("Origin header is missing in CORS preflight")
+            return b"{}"
+        api, spec = _route(request.method, request.raw_path)
+        with Call(self._service, api, "rest") as call:
+            if api == "status":
+                return json_messages.write_status(self._service.repository.states(spec)).encode()
+            if api == "metadata":
+                servable = call.hold(spec)
+                signatures = servable.model.signature_defs
+                return json_messages.write_metadata(
+                    spec.name, servable.version, signatures
+                ).encode()
+            async with asyncio.timeout(self._settings.rest_api_timeout_in_ms / 1000):
+                return await self._infer(call, api, spec, await self._read(request))
+
+    async def _infer(self, call: Call, api: str, spec: ModelSpec, body: bytes) -> bytes:
+        """Checks in TensorFlow Serving's order, which decides between 400 and 404."""
+        document = await self._convert(len(body), json_tensors.parse, body)
+        signature_name = json_messages.read_signature_name(document)
+        if api == "predict":
+            call.hold(spec)
+            signature = call.find_signature(signature_name)
+            feeds = await self._convert(len(body), json_messages.read_feeds, document, signature)
+            form = "rows" if "instances" in document else "columns"
+            work = inference.plan(signature, feeds)
+        else:
+            examples = await self._convert(len(body), json_messages.read_examples, document)
+            call.hold(spec)
+            signature, form = call.find_signature(signature_name), api
+            work = await self._convert(len(body), inference.plan_examples, api, signature, examples)
+        del document  # It is many times the size of the body.
+        outputs = await asyncio.wrap_future(call.submit(work))
+        size = 8 * sum(array.size for array in outputs.values())
+        return await self._convert(size, _write_reply, form, work, outputs)
+
+    async def _read(self, request: web.Request) -> bytes:
+        limit = self._settings.max_request_bytes
+        if len(self._pending) > self._settings.max_pending_requests:
+            raise _busy(f"{self._settings.max_pending_requests} requests (--max_pending_requests)")
+        if (request.content_length or 0) > limit:
+            raise _too_large(limit)
+        chunks = []
+        async for chunk in request.content.iter_any():
+            chunks.append(chunk)
+            self._count(request, len(chunk))
+        body = b"".join(chunks)
+        if request.headers.get("Content-Encoding", "").lower() == "gzip":
+            packed, body = body, await self._convert(limit, _inflate, body, limit)
+            self._count(request, len(body) - len(packed))
+        return body
+
+    def _count(self, request: web.Request, size: int) -> None:
+        limit = self._settings.max_request_bytes
+        self._pending[id(request)] += size
+        self._pending_bytes += size
+        if self._pending[id(request)] > limit:
+            raise _too_large(limit)
+        if (
+            self._pending[id(request)] > _SMALL_BYTES
+            and self._pending_bytes > _LARGEST_BODIES * limit
+        ):
+            raise _busy(f"{size_text(_LARGEST_BODIES * limit)} of requests")
+
+    async def _convert(self, size: int, function: Callable[..., _T], *args: Any) -> _T:
+        """Calls a function whose cost grows with `size`, off the event loop if that is large."""
+        if size <= _SMALL_BYTES:
+            return function(*args)
+        return await asyncio.get_running_loop().run_in_executor(self.converters, function, *args)
+
+
+def _route(method: str, path: str) -> tuple[str, ModelSpec]:
+    match = _ROUTES[method].fullmatch(path) if method in _ROUTES else None
+    if match is None:
+        raise Refusal(
+            f"Malformed request: {method} {path[:200]}. POST to /v1/models/NAME:predict, "
+            ":classify or :regress, or GET /v1/models/NAME or /v1/models/NAME/metadata."
+        )
+    name, digits, label, api = match.groups()
+    if digits and (len(digits) > 100 or int(digits) > MAX_VERSION):
+        raise Refusal(f"Failed to convert version: {digits[:100]} to numeric.")
+    spec = ModelSpec(unquote(name), int(digits) if digits else None, label and unquote(label))
+    return api or "status", spec
+
+
+def _write_reply(form: str, work: Work, outputs: Arrays) -> bytes:
+    if form == "classify":
+        text = json_messages.write_classifications(*inference.classifications(work, outputs))
+    elif form == "regress":
+        text = json_messages.write_regressions(inference.regressions(work, outputs))
+    elif form == "rows":
+        text = json_messages.write_predictions(outputs)
+    else:
+        text = json_messages.write_outputs(outputs)
+    return json_tensors.to_bytes(text + "\n")
+
+
+def _inflate(packed: bytes, limit: int) -> bytes:
+    """Stops one byte past the limit, however much the rest would grow to."""
+    inflater = zlib.decompressobj(wbits=zlib.MAX_WBITS | 16)
+    try:
+        body = inflater.decompress(packed, limit + 1)
+    except zlib.error as error:
+        raise Refusal(f"The body is not valid gzip: {error}") from None
+    if not inflater.eof and len(body) <= limit:
+        raise Refusal("The body is not valid gzip: it is cut short.")
+    return body
+
+
+def _too_large(limit: int) -> TooLarge:
+    return TooLarge(
+        f"The request passes the limit of {size_text(limit)}. "
+        "Send fewer rows, or raise --max_request_bytes."
+    )
+
+
+def _busy(limit: str) -> Refusal:
+    return Refusal(f"The server is at its limit of {limit}. Try again.", "UNAVAILABLE")

@@ -1,0 +1,113 @@
+"""The life of a request, whichever protocol carried it: its model, its turn, and its record."""
+
+import logging
+import time
+import traceback
+from concurrent.futures import Future
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Self
+
+import grpc
+
+from keyed_estimator.core.errors import GraphError, KeyedEstimatorError
+from keyed_estimator.core.signature import Signature
+from keyed_estimator.serving.protocol.common import ModelSpec, Refusal
+from keyed_estimator.serving.server import inference
+from keyed_estimator.serving.server.inference import Arrays, Work
+from keyed_estimator.serving.server.metrics import Metrics
+from keyed_estimator.serving.server.repository import Repository
+from keyed_estimator.serving.server.scheduler import Scheduler
+from keyed_estimator.serving.server.servable import Servable
+from keyed_estimator.serving.server.settings import Settings
+
+_log = logging.getLogger(__name__)
+
+_STATUS_NAMES = {code.value[0]: code.name for code in grpc.StatusCode}
+
+
+@dataclass(frozen=True)
+class Service:
+    """What the REST and gRPC front ends share."""
+
+    settings: Settings
+    repository: Repository
+    scheduler: Scheduler
+    metrics: Metrics
+
+
+class Call:
+    """The context of one request. Any error inside it leaves as a `Refusal`.
+
+    Its log line and its metrics hold only names that the server knows. An error's text can quote
+    feature values, and a caller's own words could fill the metrics with labels.
+    """
+
+    def __init__(self, service: Service, api: str, protocol: str) -> None:
+        self._service = service
+        self._fields: dict[str, object] = dict.fromkeys(("model", "version", "signature"), "")
+        self._fields.update(api=api, protocol=protocol)
+        self._started = time.perf_counter()
+        self._servable: Servable | None = None
+        self._future: Future[Arrays] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if self._future is not None:
+            self._future.cancel()
+        if self._servable is not None:
+            self._servable.release()
+        if not isinstance(error, Exception):
+            self._record("OK" if error is None else "CANCELLED")
+            return
+        refusal = _as_refusal(error)
+        self._record(refusal.status)
+        if refusal is not error:
+            raise refusal from error
+
+    def hold(self, spec: ModelSpec) -> Servable:
+        """Finds the version to use, and keeps it loaded until the request ends."""
+        self._servable = self._service.repository.hold(spec)
+        self._fields.update(model=spec.name, version=self._servable.version)
+        return self._servable
+
+    def find_signature(self, name: str, status: str = "INVALID_ARGUMENT") -> Signature:
+        assert self._servable is not None
+        signature = inference.find_signature(self._servable.model, name, status)
+        self._fields["signature"] = signature.name
+        return signature
+
+    def submit(self, work: Work) -> Future[Arrays]:
+        """Queues the work, which is dropped if the request ends first."""
+        assert self._servable is not None
+        self._future = self._service.scheduler.submit(self._servable, work)
+        return self._future
+
+    def _record(self, status: str) -> None:
+        seconds = time.perf_counter() - self._started
+        self._service.metrics.count_request(self._fields, status, seconds)
+        level = logging.DEBUG if status == "OK" else logging.INFO
+        if _log.isEnabledFor(level):
+            fields = {**self._fields, "status": status, "seconds": round(seconds, 6)}
+            line = " ".join(f"{name}={value}" for name, value in fields.items() if value != "")
+            _log.log(level, "Request ended: %s", line, extra={"fields": fields})
+
+
+def _as_refusal(error: Exception) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, TimeoutError):
+        return Refusal("The request was not answered in the time allowed.", "DEADLINE_EXCEEDED")
+    if isinstance(error, GraphError):
+        return Refusal(str(error), error.status)
+    if isinstance(error, KeyedEstimatorError):
+        # The code of a failure in the graph is kept, even when the rows are not to blame.
+        code = getattr(error.__cause__, "error_code", None)
+        return Refusal(str(error), _STATUS_NAMES.get(code, "INTERNAL"))
+    where = "".join(traceback.format_tb(error.__traceback__))
+    _log.error("Unexpected %s in a request:\n%s", type(error).__name__, where)
+    return Refusal(f"Internal error: {type(error).__name__}: {error}", "INTERNAL")
