@@ -1,7 +1,33 @@
-"""Kinds of flag that several commands share."""
+"""Turns option classes into flags, and parsed flags into keyword arguments."""
 
 import argparse
+from collections.abc import Collection
 from typing import Any
+
+from keyed_estimator.core.options import Option, options_of
+
+
+def add_options(
+    parser: argparse._ActionsContainer, cls: type, *, without: Collection[str] = ()
+) -> None:
+    """Adds a flag for each field of an option class. A flag that is not given is None."""
+    for option in options_of(cls):
+        if option.name not in without:
+            help_ = option.help.replace("%", "%%")
+            parser.add_argument(option.flag, dest=option.name, help=help_, **_parsing(option))
+
+
+def _parsing(option: Option) -> dict[str, Any]:
+    if option.kind == "switch":
+        return {"action": "store_const", "const": not option.default}
+    by_kind: dict[str, dict[str, Any]] = {
+        "text": {"choices": None if option.metavar else option.choices},
+        "int": {"type": int},
+        "float": {"type": float},
+        "names": {"action": _ExtendNames, "nargs": "+"},
+        "repeated": {"action": "append"},
+    }
+    return {"metavar": option.metavar} | by_kind[option.kind]
 
 
 def add_names(

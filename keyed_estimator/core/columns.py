@@ -1,0 +1,141 @@
+"""Matches the columns that a file or a table has to the names that a job needs.
+
+Every reader and every entry point goes through `Wanted.match`, so they all agree.
+"""
+
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from keyed_estimator.core.errors import UsageError, quoted
+
+_SEPARATORS = r"[\s_.\-\ufeff]"
+_BETWEEN_DIGITS = re.compile(rf"(?<=\d){_SEPARATORS}+(?=\d)")
+_MINUS_SIGN = re.compile(rf"(?:^|(?<={_SEPARATORS}))-(?=\d)")
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The columns to read. A reader calls `for_columns` first, and then uses the result.
+
+    Attributes:
+        carried: The columns whose values must stay exact: keys, kept columns and nested objects.
+        dtypes: The columns that will be converted, with TensorFlow's name for the type.
+        examples: Whether whole serialized records will do in place of the columns in `dtypes`.
+        hints: More names to read if the file has them.
+        patterns: Names with `*`, such as `pixel*`. Each matching column is read, in that type.
+        vectors: The names in `dtypes` that may be spread over the columns `NAME_0`, `NAME_1`, ...
+    """
+
+    carried: tuple[str, ...]
+    dtypes: Mapping[str, str] = field(default_factory=dict)
+    examples: bool = False
+    hints: tuple[str, ...] = ()
+    patterns: Mapping[str, str] = field(default_factory=dict)
+    vectors: tuple[str, ...] = ()
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        """Every name, once."""
+        return tuple(dict.fromkeys((*self.carried, *self.dtypes, *self.hints)))
+
+    @cached_property
+    def dictionaries(self) -> frozenset[str]:
+        """The text columns that only the model reads. They may be given as Arrow dictionaries."""
+        return frozenset(n for n, dtype in self.dtypes.items() if dtype == "string") - {
+            *self.carried
+        }
+
+    def for_columns(self, found: Sequence[str]) -> "Wanted":
+        """Replaces patterns, spread vectors and nested fields by the columns that hold them."""
+        carried, dtypes = list(self.carried), dict(self.dtypes)
+        matched = self.match(found)
+        for name in [name for name in dtypes if name not in matched]:
+            if name in self.vectors and (elements := spread_columns(name, found)):
+                dtypes = dict.fromkeys(elements, dtypes.pop(name)) | dtypes
+        for name in [name for name in self.names if name not in matched and "." in name]:
+            if parent := parent_column(name, found):
+                dtypes.pop(name, None)
+                carried = [parent, *(other for other in carried if other not in (name, parent))]
+        for pattern, dtype in self.patterns.items():
+            dtypes = dict.fromkeys(matching_columns(pattern, found), dtype) | dtypes
+        return replace(self, carried=tuple(carried), dtypes=dtypes, patterns={}, vectors=())
+
+    def match(self, found: Sequence[str]) -> dict[str, int]:
+        """Returns the position of each wanted name that is found, in the order of `found`.
+
+        An exact match wins. Otherwise case and separators are overlooked.
+
+        Raises:
+            UsageError: Two columns match one name, or one column matches two names.
+        """
+        exact: dict[str, list[int]] = {}
+        loose: dict[str, list[int]] = {}
+        wanted = set(self.names)
+        for position, name in enumerate(found):
+            exact.setdefault(name, []).append(position)
+            if name not in wanted:
+                loose.setdefault(loose_name(name), []).append(position)
+        name_at: dict[int, str] = {}
+        for name in self.names:
+            positions = exact.get(name) or (name not in self.hints and loose.get(loose_name(name)))
+            if not positions:
+                continue
+            if len(positions) > 1:
+                raise UsageError(
+                    f"the columns {quoted(found[i] for i in positions)} could each be {name!r}. "
+                    "Rename one, or name them all with --header-names and --skip-rows 1."
+                )
+            if (other := name_at.setdefault(positions[0], name)) != name:
+                column = found[positions[0]]
+                raise UsageError(
+                    f"the column {column!r} could be {other!r} or {name!r}. Spell it exactly, "
+                    f"or say what it feeds, as in --feed {f'{other}={column}'!r}."
+                )
+        return {name_at[position]: position for position in sorted(name_at)}
+
+
+def loose_name(name: str) -> str:
+    """Returns a name without case and separators, except where they change a number.
+
+    >>> [loose_name(name) for name in ("Hours per-week", "f1_2", "f12", "lag_-1", "lag_1")]
+    ['hoursperweek', 'f1_2', 'f12', 'lag-1', 'lag1']
+    """
+    marked = _BETWEEN_DIGITS.sub("\0", _MINUS_SIGN.sub("\1", name.casefold()))
+    return re.sub(_SEPARATORS, "", marked).replace("\0", "_").replace("\1", "-") or name
+
+
+def renamed(found: Sequence[str], matches: Mapping[str, int]) -> tuple[str, ...]:
+    """Returns the names found, with each matched one in its wanted spelling."""
+    name_at = {position: name for name, position in matches.items()}
+    return tuple(name_at.get(position, name) for position, name in enumerate(found))
+
+
+def matching_columns(pattern: str, found: Iterable[str]) -> list[str]:
+    """Returns the columns that match a name in which `*` stands for any text."""
+    regex = re.compile(".*".join(map(re.escape, pattern.split("*"))), re.DOTALL)
+    return [name for name in found if regex.fullmatch(name)]
+
+
+def spread_columns(name: str, found: Iterable[str]) -> list[str]:
+    """Returns the columns `NAME_0`, `NAME_1`, ... or `NAME_0_0`, ... in order of their indices.
+
+    Indices must start at 0 and have no gap, or the columns are not taken for one vector.
+
+    >>> spread_columns("x", ["x_2", "id", "x_0", "x_1"]), spread_columns("x", ["x_1", "x_2"])
+    (['x_0', 'x_1', 'x_2'], [])
+    """
+    regex = re.compile(re.escape(name) + r"((?:_[0-9]+)+)")
+    matches = [match for match in map(regex.fullmatch, found) if match]
+    by_index = {tuple(map(int, match[1].split("_")[1:])): match[0] for match in matches}
+    if len({len(index) for index in by_index}) != 1:
+        return []
+    size = math.prod(max(axis) + 1 for axis in zip(*by_index, strict=True))
+    return [by_index[index] for index in sorted(by_index)] if size == len(matches) else []
+
+
+def parent_column(path: str, found: Iterable[str]) -> str | None:
+    """Returns the column that holds a nested field, such as `user` for `user.age`."""
+    return max((name for name in found if path.startswith(f"{name}.")), key=len, default=None)
