@@ -1,0 +1,93 @@
+"""The options for reading input files and for writing parts."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from keyed_estimator.core.errors import UsageError
+from keyed_estimator.core.keys import as_names
+from keyed_estimator.core.options import check_options, option
+from keyed_estimator.formats.table import INPUT_FORMATS, OUTPUT_FORMATS
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """How to read the input files. An option that is None is found out from each file."""
+
+    input_format: str | None = option(
+        choices=INPUT_FORMATS,
+        help="the format of every input file; with 'files', each file is one row with the "
+        "columns path and content (default: detected from each file)",
+    )
+    header_names: Sequence[str] | None = option(
+        metavar="A,B", help="the column names of a CSV file that has no header"
+    )
+    delimiter: str | None = option(
+        metavar="C", help="the CSV delimiter, such as ';', 'tab', or ', ' (default: detected)"
+    )
+    decimal: str | None = option(
+        metavar="C", help="the decimal mark of numbers in CSV: '.' or ',' (default: detected)"
+    )
+    encoding: str | None = option(
+        metavar="E", help="the text encoding, such as cp1252 or shift_jis (default: detected)"
+    )
+    skip_rows: int | None = option(
+        kind="int", metavar="N", minimum=0, help="the number of lines to skip before the header"
+    )
+    quoting: str = option(
+        "minimal",
+        choices=("minimal", "none", "backslash"),
+        help='how CSV cells are quoted: a quote inside one is written "" (minimal), quotes are '
+        'ordinary text (none), or a quote inside one is written \\" (backslash)',
+    )
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        if self.decimal not in (None, ".", ","):
+            raise UsageError(f"--decimal is {self.decimal!r}; choose '.' or ','.")
+        if isinstance(self.header_names, str):
+            names = [name.strip() for name in self.header_names.split(",")]
+            object.__setattr__(self, "header_names", names)
+        if self.delimiter in ("\\t", "tab"):
+            object.__setattr__(self, "delimiter", "\t")
+        if self.delimiter is not None and not re.fullmatch(
+            r'[^"\r\n\x80-\U0010ffff] ?', self.delimiter
+        ):
+            raise UsageError(
+                f"--delimiter is {self.delimiter!r}. Give one ASCII character, with a blank after "
+                "it if the file has one, or 'tab'."
+            )
+        try:
+            "".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise UsageError(
+                f"--encoding {self.encoding!r} is unknown. Give a name such as utf-8 or cp1252."
+            ) from None
+
+
+@dataclass(frozen=True)
+class WriteOptions:
+    """How to write the predictions."""
+
+    output_format: str = option(
+        "jsonl", choices=OUTPUT_FORMATS, help="the format of the prediction files"
+    )
+    binary: tuple[str, ...] = option(
+        (),
+        kind="names",
+        metavar="NAME",
+        help="columns that hold bytes and not text, which JSON Lines and CSV write as base64; "
+        "columns named *_bytes always do",
+    )
+    spreadsheet_safe: bool = option(
+        False,
+        kind="switch",
+        help="in CSV output, put an apostrophe before text that a spreadsheet would run as a "
+        "formula",
+    )
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        object.__setattr__(self, "binary", as_names(self.binary, "--binary"))
+        if self.spreadsheet_safe and self.output_format != "csv":
+            raise UsageError("--spreadsheet-safe is for --output-format csv. Drop one of them.")
