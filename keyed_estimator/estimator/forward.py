@@ -1,4 +1,4 @@
-"""Keys for an estimator whose head is out of reach."""
+"""Adds keys to an estimator whose head cannot be replaced."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
@@ -16,6 +16,8 @@ def forward_features(
     estimator: EstimatorT,
     keys: str | Iterable[str] | None = None,
     sparse_default_values: Mapping[str, Any] | None = None,
+    *,
+    hide_keys: bool = False,
 ) -> EstimatorT:
     """Returns a copy of an estimator whose predictions and exports carry features as keys.
 
@@ -28,6 +30,8 @@ def forward_features(
         keys: The name of a feature, or several. None means every feature.
         sparse_default_values: For each sparse or ragged key, what fills its gaps. Such a key comes
             out dense, and at least one value wide.
+        hide_keys: Whether to remove the keys from the features that the `model_fn` gets, in every
+            mode. Use it for a model that reads every feature it is given.
 
     Raises:
         UsageError: At once for a bad argument. On predicting or exporting, if a key is not among
@@ -40,11 +44,16 @@ def forward_features(
             "use KeyedHead; for any other model, export it and run `keyed-estimator add-key`."
         )
     forwarded = Keys(keys, sparse_default_values)
+    if hide_keys and forwarded.names is None:
+        raise UsageError("hide_keys=True needs keys=..., or the model would get no features.")
+    hidden = forwarded.names if hide_keys else None
 
     def wrap(model_fn: _tf_compat.ModelFn) -> _tf_compat.ModelFn:
         def keyed_model_fn(features: Any, **kwargs: Any) -> Any:
             # A model_fn may pop or replace its features.
             as_given = dict(features) if isinstance(features, Mapping) else features
+            if hidden and isinstance(features, Mapping):
+                features = {name: value for name, value in features.items() if name not in hidden}
             spec = model_fn(features=features, **kwargs)
             predicting = getattr(spec, "mode", None) == tf.estimator.ModeKeys.PREDICT
             return forwarded.add_to(spec, as_given) if predicting else spec

@@ -229,3 +229,28 @@ def test_bad_arguments_and_features_are_refused(plain, tmp_path):
     bare = estimator_of(lambda features, mode: tf.estimator.EstimatorSpec(mode, features), tmp_path)
     with pytest.raises(UsageError, match="return a dict"):
         models.predict(forward_features(bare, "id"), X)
+
+
+def test_a_hidden_key_does_not_reach_a_model_that_uses_every_feature(tmp_path):
+    seen = set()
+
+    def model_fn(features, labels, mode):
+        seen.update(features)
+        total = tf.add_n([tf.cast(value, tf.float32) for value in features.values()])
+        return models.doubling_model_fn({"x": total}, labels, mode)
+
+    rows = {"id": np.array([100, 200, 300]), "x": ROWS["x"]}
+    plain = estimator_of(model_fn, tmp_path / "model")
+    keyed = forward_features(plain, "id", hide_keys=True)
+    keyed.train(models.input_fn(rows, 2 * ROWS["x"]), steps=1).evaluate(TRAINING, steps=1)
+    expected = {"id": [100, 200, 300], "y": [2, 4, 6]}
+    assert_equal(models.predict(keyed, rows), expected)
+    export = keyed.export_saved_model(
+        str(tmp_path / "export"), keyed_receiver_fn(receiver_fn, {"id": tf.int64})
+    )
+    assert_equal(LoadedModel(export.decode()).run(None, rows), expected)
+    assert seen == {"x"}
+
+    assert models.predict(forward_features(plain, "id"), rows)["y"].tolist() == [202, 404, 606]
+    with pytest.raises(UsageError, match="hide_keys=True needs keys"):
+        forward_features(plain, hide_keys=True)

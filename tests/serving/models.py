@@ -29,7 +29,9 @@ def echo(path):
         signatures = {}
         for dtype in (*REST_DTYPES, "float16", "complex64"):
             v = v1.placeholder(dtype, None)
-            signatures[dtype] = v1.saved_model.predict_signature_def({"v": v}, {"out": v})
+            signatures[dtype] = v1.saved_model.predict_signature_def(
+                {"v": v}, {"out": tf.identity(v)}
+            )
         return signatures
 
     return export_signatures(path, build)

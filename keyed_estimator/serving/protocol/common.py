@@ -1,8 +1,11 @@
 """What both ends of both protocols agree on: how a model is named, and how a call is refused."""
 
+import os
 from typing import NamedTuple
 
 from keyed_estimator.core.errors import ServerError
+
+PathLike = str | os.PathLike[str]
 
 DEFAULT_SIGNATURE = "serving_default"
 MAX_REQUEST_BYTES = 64 << 20

@@ -1,7 +1,11 @@
-"""A client's calls over gRPC."""
+"""Calls a model server over gRPC."""
 
+import os
 import re
+import threading
 from collections.abc import Callable, Collection
+from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +17,13 @@ from tensorflow_serving.apis.model_service_pb2_grpc import ModelServiceStub
 from tensorflow_serving.apis.predict_pb2 import PredictRequest
 from tensorflow_serving.apis.prediction_service_pb2_grpc import PredictionServiceStub
 
+from keyed_estimator.core.errors import UsageError
 from keyed_estimator.core.signature import Signature
 from keyed_estimator.savedmodel.signatures import from_signature_def
 from keyed_estimator.serving.protocol.address import Address
 from keyed_estimator.serving.protocol.common import MAX_REQUEST_BYTES, Refusal, TooLarge, size_text
 from keyed_estimator.serving.protocol.proto_messages import read_tensor, write_spec, write_tensor
-from keyed_estimator.serving.remote import transport
+from keyed_estimator.serving.remote import failures
 from keyed_estimator.serving.remote.transport import Arrays, Credentials
 
 _TLS_FAULT = re.compile(
@@ -27,6 +32,11 @@ _TLS_FAULT = re.compile(
 # A server that dies during a call does not always show as UNAVAILABLE.
 _BROKEN_STREAM = re.compile("^Stream removed|RST_STREAM")
 
+_IMPORTING_PID = os.getpid()
+_HANG_SECONDS = 5.0
+# Destroying a channel that was inherited through a fork can block, so those are kept here.
+_inherited_channels: set[grpc.Channel] = set()
+
 
 class GrpcTransport:
     """Implements `Transport` on one channel."""
@@ -34,16 +44,18 @@ class GrpcTransport:
     def __init__(self, address: Address, credentials: Credentials) -> None:
         options = [
             ("grpc.max_receive_message_length", -1),
-            # Otherwise a channel that saw an outage waits up to two minutes to look again.
+            # Otherwise a channel that saw an outage waits up to two minutes to reconnect.
             ("grpc.initial_reconnect_backoff_ms", 100),
             ("grpc.max_reconnect_backoff_ms", 1000),
             ("grpc.use_local_subchannel_pool", 1),
             ("grpc.enable_http_proxy", int(not address.is_loopback)),
         ]
+        self._pid = os.getpid()
         if address.is_secure:
-            self._channel = grpc.secure_channel(address.host, _tls(credentials), options)
+            connect = partial(grpc.secure_channel, address.host, _tls(credentials), options)
         else:
-            self._channel = grpc.insecure_channel(address.host, options)
+            connect = partial(grpc.insecure_channel, address.host, options)
+        self._channel = _without_hanging(connect, 0)
         self._headers = [(name.lower(), value) for name, value in credentials.headers.items()]
         self._predictions = PredictionServiceStub(self._channel)
         self._models = ModelServiceStub(self._channel)
@@ -55,7 +67,7 @@ class GrpcTransport:
         reply = self._call(self._predictions.GetModelMetadata, request, address, timeout)
         described = SignatureDefMap()
         if not reply.metadata["signature_def"].Unpack(described):
-            raise transport.not_the_protocol(address, "it has no signatures")
+            raise failures.invalid_reply(address, "it has no signatures")
         return reply.model_spec.version.value, {
             name: from_signature_def(name, signature_def)
             for name, signature_def in described.signature_def.items()
@@ -88,28 +100,64 @@ class GrpcTransport:
         try:
             return {name: read_tensor(reply.outputs[name], name) for name in outputs}
         except Refusal as error:
-            raise transport.not_the_protocol(address, error) from error
+            raise failures.invalid_reply(address, error) from error
 
     def close(self) -> None:
-        self._channel.close()
+        if os.getpid() == self._pid:
+            _without_hanging(self._channel.close, 0)
+        else:
+            _inherited_channels.add(self._channel)
 
     def _call(
         self, method: Callable[..., Any], request: Any, address: Address, timeout: float
     ) -> Any:
+        if os.getpid() != self._pid:
+            _inherited_channels.add(self._channel)
+            raise UsageError(
+                f"The gRPC connection to {address} was opened before this process was forked, and "
+                "gRPC cannot share it. Create the client after the fork, or use REST."
+            )
         try:
-            return method(request, timeout=timeout, metadata=self._headers)
+            call = partial(method, request, timeout=timeout, metadata=self._headers)
+            return _without_hanging(call, timeout)
         except grpc.RpcError as error:
             status, details = error.code().name, error.details() or ""
             if status == "DEADLINE_EXCEEDED":
-                raise transport.no_answer(address, timeout) from error
+                raise failures.timed_out(address, timeout) from error
             if status == "UNAVAILABLE" and _TLS_FAULT.search(details):
-                raise transport.untrusted(address, details) from error
+                raise failures.tls_failed(address, details) from error
             if status == "UNAVAILABLE" and details.startswith("failed to connect"):
-                raise transport.unreachable(address, details) from error
+                raise failures.unreachable(address, details) from error
             if _BROKEN_STREAM.search(details) and status in ("UNKNOWN", "INTERNAL"):
-                raise transport.unreachable(address, details) from error
+                raise failures.unreachable(address, details) from error
             sent_rows = isinstance(request, PredictRequest)
-            raise transport.failure(address, status, details, sent_rows=sent_rows) from error
+            raise failures.classify(address, status, details, sent_rows=sent_rows) from error
+
+
+def _without_hanging(call: Callable[[], Any], timeout: float) -> Any:
+    """Calls into gRPC. In a forked process, raises `UsageError` if gRPC ignores its timeout.
+
+    A new channel usually works after a fork. But if another thread was inside gRPC at that moment,
+    the child may inherit a lock that is never released.
+    """
+    if os.getpid() == _IMPORTING_PID:
+        return call()
+    result: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(call())
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    try:
+        return result.result(timeout + _HANG_SECONDS)
+    except TimeoutError:
+        raise UsageError(
+            "gRPC does not respond, because it was in use when this process was forked. "
+            "Start processes with the 'spawn' method, or use REST."
+        ) from None
 
 
 def _tls(credentials: Credentials) -> grpc.ChannelCredentials:

@@ -1,7 +1,8 @@
-"""A signature of a served model, behind the interface that a local one has too."""
+"""Calls one signature of a served model, through the same interface as a local model."""
 
 import copy
 import os
+import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any, Self, TypeVar
@@ -12,10 +13,11 @@ from keyed_estimator.core.errors import GraphError, ModelError, ServerError, Usa
 from keyed_estimator.core.signature import Signature, choose_signature
 from keyed_estimator.serving.protocol import json_tensors
 from keyed_estimator.serving.protocol.address import Address, is_url
-from keyed_estimator.serving.protocol.common import TooLarge
+from keyed_estimator.serving.protocol.common import PathLike, TooLarge
+from keyed_estimator.serving.remote import failures
+from keyed_estimator.serving.remote.bad_rows import BadRowCheck, count_rows, take_rows
 from keyed_estimator.serving.remote.retries import Retries
-from keyed_estimator.serving.remote.transport import TRANSIENT, Arrays, Credentials, Transport
-from keyed_estimator.serving.server.settings import PathLike
+from keyed_estimator.serving.remote.transport import Arrays, Credentials, Transport
 
 __all__ = ["RemoteModel", "is_url"]
 
@@ -25,8 +27,9 @@ _EXAMPLE_INPUTS = ("examples", "input_example_tensor", "serialized_examples", "t
 
 
 class RemoteModel:
-    """A `Backend` on a server. It reads the model's metadata at once, and is thread-safe.
+    """A `Backend` on a server. It reads the model's metadata when it is created.
 
+    Threads may share it. After a fork, REST opens new connections, and gRPC raises `UsageError`.
     Calls go to `url` as given. To keep them on one version, connect to `pinned_url`.
 
     Args:
@@ -37,7 +40,7 @@ class RemoteModel:
             tf.Example signature parses, so without this only serialized Examples can be sent.
         timeout: Seconds for one attempt at a call.
         retry_for: Seconds to go on retrying a transient failure. None means 3, within `timeout`.
-        stop: Is asked between retries. Once it says True, the failure is raised.
+        stop: Polled between retries. When it returns True, the failure is raised.
         headers: Sent with every call, as HTTP headers or gRPC metadata.
         ca_file: PEM certificates to trust instead of the usual ones.
         cert_file: A PEM certificate to show the server.
@@ -70,7 +73,8 @@ class RemoteModel:
         self._retries = Retries(timeout, retry_for, stop)
         self._features_from = features_from
         self._local = {} if features_from is None else _local_signatures(features_from)
-        self._refused_rows: int | None = None
+        self._size_limit = _SizeLimit()
+        self._bad_rows = BadRowCheck(str(self._address), self._retries)
         credentials = Credentials(dict(headers or {}), ca_file, cert_file, key_file)
         self._transport = _connect(self._address, credentials)
         try:
@@ -87,82 +91,93 @@ class RemoteModel:
 
     @property
     def pinned_url(self) -> str:
-        """The same address, naming `version`."""
+        """The model's URL, with `version` in it."""
         return str(self._address.pinned(self.version))
 
     def pinned(self, *, refresh: bool = False) -> Self:
-        """A view that calls only one version, over the same connection.
+        """Returns a view that calls only one version, over the same connection.
 
         Args:
-            refresh: Whether to ask which version the first URL stands for by now.
+            refresh: Whether to ask the server again which version the original URL refers to.
         """
         view = copy.copy(self)
         if refresh:
             view.version, view.signature = self._describe()
+            if view.version != self.version:
+                view._bad_rows = BadRowCheck(str(self._asked_for), self._retries)
         view._address = self._address.pinned(view.version)
         return view
 
     def run(self, feeds: Mapping[str, Any], outputs: Collection[str]) -> dict[str, np.ndarray]:
-        """Computes the named outputs, in several calls if the rows are too many for one.
+        """Computes the named outputs, in several calls if there are too many rows for one.
 
         Raises:
-            GraphError: The call failed, and one of its rows may be the cause.
-            ServerError: It failed for any other reason, and retries did not help.
+            GraphError: Several rows failed together, and any of them may be the cause. Or a single
+                row failed alone, repeatedly, while another row passed.
+            ServerError: The call failed for any other reason, and retries did not help.
         """
         arrays = {name: np.asarray(value) for name, value in feeds.items()}
-        lengths = {len(array) if array.ndim else 1 for array in arrays.values()}
-        rows = lengths.pop() if len(lengths) == 1 else 1
-        if self._refused_rows is None or rows < self._refused_rows:
-            try:
-                return self._predict(arrays, outputs)
-            except TooLarge as error:
-                if rows <= 1:
-                    message = f"One row is too large to send. {error}"
-                    raise GraphError(message, error.status) from None
-                # A few rows that are too many are outsized ones, and say nothing of the rest.
-                if rows > 64:
-                    self._refused_rows = rows
-        return self._run_halves(arrays, outputs, rows)
+        return self._bad_rows.run(lambda rows: self._send(rows, outputs), arrays)
 
     def close(self) -> None:
         """Closes the connection, which every view shares."""
         self._transport.close()
 
-    def _predict(self, feeds: Arrays, outputs: Collection[str]) -> dict[str, np.ndarray]:
-        address, signature = self._address, self.signature
-        return self._call(
-            address,
-            lambda limit: self._transport.predict(address, signature, feeds, outputs, limit),
-        )
+    def _send(self, feeds: Arrays, outputs: Collection[str]) -> dict[str, np.ndarray]:
+        """Sends the rows in one request, or in halves if the server refuses that many."""
+        address, signature, rows = self._address, self.signature, count_rows(feeds)
 
-    def _run_halves(self, feeds: Arrays, outputs: Collection[str], rows: int) -> dict[str, Any]:
+        def attempt(timeout: float) -> dict[str, np.ndarray]:
+            try:
+                return self._transport.predict(address, signature, feeds, outputs, timeout)
+            except failures.QueueFull as error:
+                if rows > 1:
+                    raise TooLarge(str(error)) from error
+                raise
+
+        if self._size_limit.allows(rows):
+            try:
+                return self._call(address, attempt)
+            except TooLarge as error:
+                if rows <= 1:
+                    message = f"One row is too large for the server. {error}"
+                    raise GraphError(message, error.status) from None
+                self._size_limit.record_refusal(rows)
+        return self._send_halves(feeds, outputs, rows)
+
+    def _send_halves(self, feeds: Arrays, outputs: Collection[str], rows: int) -> dict[str, Any]:
         cut = rows // 2
-        first = self.run({name: array[:cut] for name, array in feeds.items()}, outputs)
-        second = self.run({name: array[cut:] for name, array in feeds.items()}, outputs)
+        first = self._send(take_rows(feeds, slice(cut)), outputs)
+        second = self._send(take_rows(feeds, slice(cut, None)), outputs)
         for name in outputs:
             if first[name].shape[:1] != (cut,) or second[name].shape[:1] != (rows - cut,):
-                raise ModelError(f"The output {name!r} of {self._address} is not one value a row.")
+                raise ModelError(
+                    f"The output {name!r} of {self._address} does not have one entry for each row."
+                )
             if first[name].shape[1:] != second[name].shape[1:]:
                 raise GraphError(f"The shape of the output {name!r} differs between rows.")
         return {name: np.concatenate([first[name], second[name]]) for name in outputs}
 
     def _call(self, address: Address, attempt: Callable[[float], _T]) -> _T:
-        # A version may finish loading between a NOT_FOUND and the look at its state, but only once.
-        hopeful = {"START", "LOADING", "AVAILABLE"}
+        """Retries transient failures, and a NOT_FOUND for as long as the version is loading."""
+        # A version may finish loading between a NOT_FOUND and the status call, but only once.
+        worth_waiting_for = {"START", "LOADING", "AVAILABLE"}
 
         def is_transient(error: ServerError, timeout: float) -> bool:
             if error.status != "NOT_FOUND":
-                return error.status in TRANSIENT and not isinstance(error, TooLarge)
+                return failures.is_transient(error)
             try:
                 states = self._transport.states(address.pinned(None), timeout)
             except ServerError as status_error:
-                return status_error.status in TRANSIENT
+                return failures.is_transient(status_error)
             version = address.spec.version
-            seen = hopeful.intersection([states[version]] if version in states else states.values())
+            seen = worth_waiting_for & (
+                {states[version]} if version in states else {*states.values()}
+            )
             if version is not None and version not in states:
                 seen.discard("AVAILABLE")
             if seen == {"AVAILABLE"}:
-                hopeful.remove("AVAILABLE")
+                worth_waiting_for.remove("AVAILABLE")
             return bool(seen)
 
         return self._retries.call(attempt, is_transient)
@@ -187,6 +202,25 @@ class RemoteModel:
         )
 
 
+class _SizeLimit:
+    """Remembers a row count that the server refused, so that such requests are split at once."""
+
+    # If fewer rows than this are refused, some of them are huge, which says nothing about others.
+    _FEWEST_ROWS = 64
+    # A lack of memory or a full queue may be temporary, so the limit expires.
+    _SECONDS = 60.0
+
+    def __init__(self) -> None:
+        self._refused_rows, self._expires = 0, 0.0
+
+    def allows(self, rows: int) -> bool:
+        return rows < self._refused_rows or time.monotonic() >= self._expires
+
+    def record_refusal(self, rows: int) -> None:
+        if rows > self._FEWEST_ROWS:
+            self._refused_rows, self._expires = rows, time.monotonic() + self._SECONDS
+
+
 def _connect(address: Address, credentials: Credentials) -> Transport:
     credentials.check(address)
     # Each is imported only when needed: gRPC's messages bring in all of TensorFlow.
@@ -207,7 +241,7 @@ def _local_signatures(model: PathLike) -> dict[str, Signature]:
 
 
 def _check_servable(signature: Signature, address: Address) -> None:
-    """Otherwise the server's refusal would look like a fault of every row."""
+    """Refuses a signature that the protocol cannot carry, before any row is sent."""
     inputs, outputs = signature.inputs.items(), signature.outputs.items()
     for name, tensor in inputs if address.is_grpc else (*inputs, *outputs):
         where = f"{name!r} of the signature {signature.name!r} at {address}"
@@ -218,7 +252,7 @@ def _check_servable(signature: Signature, address: Address) -> None:
 
 
 def _guess_example_input(signature: Signature) -> str | None:
-    """Goes by the names that exporters give to the input or to its placeholder."""
+    """Finds the input that takes tf.Examples, by the names that exporters usually give it."""
     others = signature.inputs.keys() - set(signature.keys)
     if len(others) != 1:
         return None

@@ -1,6 +1,7 @@
-"""A client's calls over REST. This module does not import TensorFlow."""
+"""Calls a model server over REST. This module does not import TensorFlow."""
 
 import contextlib
+import os
 import ssl
 import time
 from collections.abc import Collection, Iterator, Mapping
@@ -20,7 +21,7 @@ from keyed_estimator.serving.protocol.common import (
     TooLarge,
     size_text,
 )
-from keyed_estimator.serving.remote import transport
+from keyed_estimator.serving.remote import failures
 from keyed_estimator.serving.remote.transport import Arrays, Credentials
 
 _STATUSES = {
@@ -36,14 +37,15 @@ class RestTransport:
     """Implements `Transport` with the column format, which is smaller and quicker than rows."""
 
     def __init__(self, address: Address, credentials: Credentials) -> None:
-        self._client = httpx.Client(
-            headers={"Content-Type": "application/json", **credentials.headers},
-            verify=_tls_context(credentials)
-            if address.is_secure
-            else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
-            trust_env=not address.is_loopback,
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=64),
-        )
+        self._options: dict[str, Any] = {
+            "headers": {"Content-Type": "application/json", **credentials.headers},
+            "trust_env": not address.is_loopback,
+            "limits": httpx.Limits(max_connections=None, max_keepalive_connections=64),
+        }
+        self._tls = credentials if address.is_secure else None
+        # A forked process that used its parent's sockets would read the parent's replies. So each
+        # process has its own client, and leaves the inherited ones untouched.
+        self._clients = {os.getpid(): self._new_client()}
 
     def metadata(self, address: Address, timeout: float) -> tuple[int, dict[str, Signature]]:
         with self._exchange(address, "/metadata", None, timeout) as reply:
@@ -77,27 +79,36 @@ class RestTransport:
             raise TooLarge(f"The request passes the limit of {size_text(MAX_REQUEST_BYTES)}.")
         with self._exchange(address, ":predict", body, timeout) as reply:
             values = reply["outputs"]
-            if len(signature.outputs) == 1:  # A lone output comes without its name.
+            if len(signature.outputs) == 1:  # A single output is sent without its name.
                 values = dict.fromkeys(signature.outputs, values)
             dtypes = {name: signature.outputs[name].dtype for name in outputs}
             return {n: json_tensors.to_array(values[n], dtype, n) for n, dtype in dtypes.items()}
 
     def close(self) -> None:
-        self._client.close()
+        self._client().close()
+
+    def _client(self) -> httpx.Client:
+        pid = os.getpid()
+        return self._clients.get(pid) or self._clients.setdefault(pid, self._new_client())
+
+    def _new_client(self) -> httpx.Client:
+        # Plain HTTP gets an empty context, because loading the system's certificates is slow.
+        context = _tls_context(self._tls) if self._tls else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        return httpx.Client(verify=context, **self._options)
 
     @contextlib.contextmanager
     def _exchange(
         self, address: Address, suffix: str, body: bytes | None, timeout: float
     ) -> Iterator[dict[str, Any]]:
-        """Gives the parsed reply. If the block cannot make sense of it, the server is at fault."""
+        """Yields the parsed reply. If the block fails to read it, raises a `ServerError`."""
         code, content = self._send(address, suffix, body, timeout)
         if code != 200:
-            raise _refusal(address, code, content, sent_rows=body is not None)
+            raise _error_of_reply(address, code, content, sent_rows=body is not None)
         try:
             yield json_tensors.parse(content)
         except (Refusal, AttributeError, KeyError, TypeError, ValueError) as error:
             reason = f"it lacks {error}" if isinstance(error, KeyError) else error
-            raise transport.not_the_protocol(address, reason) from error
+            raise failures.invalid_reply(address, reason) from error
 
     def _send(
         self, address: Address, suffix: str, body: bytes | None, timeout: float
@@ -105,25 +116,25 @@ class RestTransport:
         deadline = time.monotonic() + timeout
         method, url = "GET" if body is None else "POST", f"{address}{suffix}"
         try:
-            with self._client.stream(method, url, content=body, timeout=timeout) as response:
+            with self._client().stream(method, url, content=body, timeout=timeout) as response:
                 chunks = []
                 for chunk in response.iter_bytes():
-                    # httpx limits each wait, which a reply that trickles would never reach.
+                    # The timeout of httpx applies to each read, so a slow reply would escape it.
                     if time.monotonic() > deadline:
-                        raise transport.no_answer(address, timeout)
+                        raise failures.timed_out(address, timeout)
                     chunks.append(chunk)
                 return response.status_code, b"".join(chunks)
         except httpx.TimeoutException as error:
-            raise transport.no_answer(address, timeout) from error
+            raise failures.timed_out(address, timeout) from error
         except httpx.InvalidURL as error:
             raise UsageError(f"{address} is not a valid URL: {error}") from error
         except httpx.HTTPError as error:
             if "[SSL" in str(error) and "EOF" not in str(error):
-                raise transport.untrusted(address, error) from error
-            raise transport.unreachable(address, str(error) or type(error).__name__) from error
+                raise failures.tls_failed(address, error) from error
+            raise failures.unreachable(address, str(error) or type(error).__name__) from error
 
 
-def _refusal(address: Address, code: int, content: bytes, *, sent_rows: bool) -> Exception:
+def _error_of_reply(address: Address, code: int, content: bytes, *, sent_rows: bool) -> Exception:
     try:
         message = json_tensors.parse(content).get("error")
     except Refusal:
@@ -135,7 +146,7 @@ def _refusal(address: Address, code: int, content: bytes, *, sent_rows: bool) ->
     if code == 413 and sent_rows:
         return TooLarge(text)
     status = _STATUSES.get(code, "UNKNOWN")
-    return transport.failure(address, status, text, sent_rows=sent_rows and from_model_server)
+    return failures.classify(address, status, text, sent_rows=sent_rows and from_model_server)
 
 
 def _tls_context(credentials: Credentials) -> ssl.SSLContext:

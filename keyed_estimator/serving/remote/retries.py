@@ -1,30 +1,34 @@
-"""When to try a call again, and for how long."""
+"""Decides when a failed call is tried again, and for how long."""
 
 import logging
-import random
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
+
+import tenacity
 
 from keyed_estimator.core.errors import ServerError, UsageError
 
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 
-_USUAL_RETRY_SECONDS = 3.0
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
+_DEFAULT_RETRY_SECONDS = 3.0
+_SHORTEST_ATTEMPT_SECONDS = 0.05
 _STOP_POLL_SECONDS = 0.1
+# The jitter keeps the workers of a job from all coming back at the same moment.
+_BACKOFF = tenacity.wait_random_exponential(multiplier=0.05, min=0.025, max=2.0)
 
 
 @dataclass(frozen=True)
 class Retries:
-    """A policy. A call and all its retries end within the larger of the two times.
+    """A retry policy. A call and all its retries end within the larger of the two times.
 
     Attributes:
         timeout: Seconds for one attempt.
-        retry_for: Seconds to go on after the first failure. None means 3, or `timeout` if less.
-        stop: Is asked during each pause. Once it says True, the last failure is raised.
+        retry_for: Seconds to keep retrying after the first failure. None means 3, or `timeout` if
+            that is less.
+        stop: Polled during each pause. When it returns True, the last failure is raised.
     """
 
     timeout: float = 30.0
@@ -33,7 +37,9 @@ class Retries:
 
     def __post_init__(self) -> None:
         if not isinstance(self.timeout, int | float) or not 0 < self.timeout <= 1e6:
-            raise UsageError(f"timeout must be some seconds, up to 1e6, but is {self.timeout!r}.")
+            raise UsageError(
+                f"timeout must be a positive number of seconds up to 1e6, but is {self.timeout!r}."
+            )
         if self.retry_for is not None and not self.retry_for >= 0:
             raise UsageError(f"retry_for must be 0 or more seconds, but is {self.retry_for!r}.")
 
@@ -43,34 +49,39 @@ class Retries:
         """Calls `attempt` until it succeeds. Both functions are given the seconds they may take."""
         window = self.retry_for
         if window is None:
-            window = min(_USUAL_RETRY_SECONDS, self.timeout)
-        give_up = end = time.monotonic() + max(self.timeout, window)
-        pause = _FIRST_PAUSE
-        while True:
-            try:
-                return attempt(self._seconds_until(end))
-            except ServerError as error:
-                give_up = min(give_up, time.monotonic() + window)
-                # Jitter keeps the workers of a job from coming back all at once.
-                resume = time.monotonic() + pause * random.uniform(0.5, 1)
-                if resume + _FIRST_PAUSE > give_up:
-                    raise
-                if not is_transient(error, self._seconds_until(end)):
-                    raise
-                if pause == _FIRST_PAUSE:
-                    level = logging.WARNING if window > _USUAL_RETRY_SECONDS else logging.DEBUG
-                    _log.log(level, "%s is %s. Retrying for %g s.", error.url, error.status, window)
-                if not self._sleep_until(resume):
-                    raise
-                pause = min(2 * pause, _LONGEST_PAUSE)
+            window = min(_DEFAULT_RETRY_SECONDS, self.timeout)
+        last_retry = deadline = time.monotonic() + max(self.timeout, window)
+        failure: ServerError
 
-    def _seconds_until(self, end: float) -> float:
-        return min(self.timeout, max(end - time.monotonic(), _FIRST_PAUSE))
+        def seconds_left() -> float:
+            return min(self.timeout, max(deadline - time.monotonic(), _SHORTEST_ATTEMPT_SECONDS))
 
-    def _sleep_until(self, moment: float) -> bool:
-        """Returns False if told to stop."""
-        while not (self.stop and self.stop()):
-            if (left := moment - time.monotonic()) <= 0:
-                return True
-            time.sleep(min(left, _STOP_POLL_SECONDS))
-        return False
+        def should_stop(state: tenacity.RetryCallState) -> bool:
+            nonlocal failure, last_retry
+            failure = state.outcome.exception()  # type: ignore[assignment, union-attr]
+            last_retry = min(last_retry, time.monotonic() + window)
+            resume = time.monotonic() + state.upcoming_sleep + _SHORTEST_ATTEMPT_SECONDS
+            return resume > last_retry or not is_transient(failure, seconds_left())
+
+        def log_first_retry(state: tenacity.RetryCallState) -> None:
+            if state.attempt_number == 1:
+                level = logging.WARNING if window > _DEFAULT_RETRY_SECONDS else logging.DEBUG
+                _log.log(level, "%s is %s. Retrying for %g s.", failure.url, failure.status, window)
+
+        def sleep_unless_stopped(seconds: float) -> None:
+            resume = time.monotonic() + seconds
+            while not (self.stop and self.stop()):
+                if (left := resume - time.monotonic()) <= 0:
+                    return
+                time.sleep(min(left, _STOP_POLL_SECONDS))
+            raise failure
+
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(ServerError),
+            wait=_BACKOFF,
+            stop=should_stop,
+            before_sleep=log_first_retry,
+            sleep=sleep_unless_stopped,
+            reraise=True,
+        )
+        return retrying(lambda: attempt(seconds_left()))

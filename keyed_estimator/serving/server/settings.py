@@ -2,15 +2,12 @@
 
 # ruff: noqa: RUF009 (`_setting` makes a field, not a shared default)
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from keyed_estimator.core.errors import UsageError
-from keyed_estimator.serving.protocol.common import MAX_REQUEST_BYTES
-
-PathLike = str | os.PathLike[str]
+from keyed_estimator.serving.protocol.common import MAX_REQUEST_BYTES, PathLike
 
 
 def _setting(default: Any, metavar: str | None, help: str, *, least: float | None = None) -> Any:
