@@ -1,36 +1,65 @@
-"""Looks at local paths without importing TensorFlow, and at URLs such as gs:// through it."""
+"""Adapts `tf.io.gfile` to `storage`, for `ram://`, which exists only inside TensorFlow."""
 
-import os
-from typing import Any
+import io
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+from keyed_estimator import storage
+from keyed_estimator.storage import FileInfo, is_folder, join
+from keyed_estimator.storage.store import StoreSettings
+
+__all__ = ["TensorFlowStore", "is_folder", "is_url"]
 
 
 def is_url(path: str) -> bool:
-    """Whether the path names a file system, as `gs://bucket/model` does."""
-    return "://" in path
+    return not storage.is_local(path)
 
 
-def exists(path: str) -> bool:
-    """Whether there is a file or a folder at the path."""
-    return _gfile().exists(path) if is_url(path) else os.path.exists(path)
+class TensorFlowStore:
+    """A `Store` for files in TensorFlow's memory."""
 
+    def __init__(self, settings: StoreSettings) -> None:
+        import tensorflow as tf
 
-def is_folder(path: str) -> bool:
-    """Whether there is a folder at the path, or a link to one."""
-    return _gfile().isdir(path) if is_url(path) else os.path.isdir(path)
+        self._gfile: Any = tf.io.gfile
 
+    def file_info(self, path: str) -> FileInfo | None:
+        if not self._gfile.exists(path) or self.is_folder(path):
+            return None
+        status = self._gfile.stat(path)
+        return FileInfo(path, status.length, status.mtime_nsec / 1e9)
 
-def children(path: str) -> list[str]:
-    """The sorted names in a folder. Anything but a readable folder has none."""
-    if not is_folder(path):
-        return []
-    try:
-        names = _gfile().listdir(path) if is_url(path) else os.listdir(path)
-    except OSError:
-        return []
-    return sorted(name.rstrip("/") for name in names)  # Object stores end folders with a slash.
+    def is_folder(self, path: str) -> bool:
+        return self._gfile.isdir(path)
 
+    def list_folder(self, folder: str) -> tuple[list[FileInfo], list[str]]:
+        names = self._gfile.listdir(folder) if self.is_folder(folder) else []
+        paths = [join(folder, name.rstrip("/")) for name in names]
+        return [*filter(None, map(self.file_info, paths))], [*filter(self.is_folder, paths)]
 
-def _gfile() -> Any:
-    import tensorflow as tf
+    def files_below(self, folder: str) -> Iterator[FileInfo]:
+        files, folders = self.list_folder(folder)
+        yield from files
+        for subfolder in folders:
+            yield from self.files_below(subfolder)
 
-    return tf.io.gfile
+    def open(self, path: str) -> BinaryIO:
+        if not self.file_info(path):
+            raise FileNotFoundError(f"There is no file {path}")
+        with self._gfile.GFile(path, "rb") as file:
+            return io.BytesIO(file.read())
+
+    def write(self, path: str, content: BinaryIO) -> None:
+        self._gfile.makedirs(path.rpartition("/")[0])
+        with self._gfile.GFile(path, "wb") as file:
+            file.write(content.read())
+
+    def move(self, source: str, target: str) -> None:
+        self._gfile.rename(source, target, overwrite=True)
+
+    def delete(self, path: str) -> None:
+        if self._gfile.exists(path):
+            self._gfile.remove(path)
+
+    def etag(self, path: str) -> None:
+        return None

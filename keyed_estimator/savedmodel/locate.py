@@ -1,11 +1,12 @@
-"""Finds the SavedModel that a path stands for."""
+"""Finds the SavedModel that a path stands for, on any store."""
 
+import hashlib
 import logging
 import os
 from collections.abc import Iterator
 
+from keyed_estimator import storage
 from keyed_estimator.core.errors import UsageError, quoted
-from keyed_estimator.savedmodel import files
 
 _log = logging.getLogger(__name__)
 
@@ -39,8 +40,9 @@ def find_model(model: str | os.PathLike[str]) -> str:
     Raises:
         UsageError: There is none, or more than one. The message says what is there.
     """
-    path = os.fspath(model)
-    if not files.exists(path):
+    path = os.fspath(model).removeprefix("file://")
+    path = path if storage.is_local(path) else path.rstrip("/")
+    if not storage.exists(path):
         raise UsageError(f"The model {path!r} does not exist. Pass the folder of a SavedModel.")
     if os.path.basename(path) in PROTO_FILES:
         return os.path.dirname(path) or os.curdir
@@ -57,13 +59,23 @@ def list_versions(base: str) -> dict[int, str]:
 
     As in TensorFlow Serving, a version is any child whose name is an integer; `007` is 7.
     """
-    names = [name for name in files.children(base) if name.isascii() and name.isdigit()]
+    names = [name for name in storage.children(base) if name.isascii() and name.isdigit()]
     return {int(name): os.path.join(base, name) for name in sorted(names, key=int)}
 
 
 def is_saved_model(path: str) -> bool:
     """Whether the folder itself holds a SavedModel."""
-    return any(files.exists(os.path.join(path, name)) for name in PROTO_FILES)
+    return any(storage.exists(os.path.join(path, name)) for name in PROTO_FILES)
+
+
+def fingerprint(export: str) -> str:
+    """Returns a hash of the graph, the assets and the index that holds the weights' checksums."""
+    digest = hashlib.sha256()
+    for file in storage.files_below(export):
+        name = storage.relative(file.path, export)
+        if name in (*PROTO_FILES, "variables/variables.index") or name.startswith("assets/"):
+            digest.update(f"{name} {file.size} {storage.checksum(file.path).crc32c}\n".encode())
+    return digest.hexdigest()
 
 
 def _search(path: str, depth: int) -> Iterator[str]:
@@ -77,20 +89,20 @@ def _search(path: str, depth: int) -> Iterator[str]:
             _log.warning("%s holds no SavedModel, so %s is used.", versions[-1], newest)
         yield newest
     elif depth:
-        for name in files.children(path):
+        for name in storage.children(path):
             # An Estimator writes to temp-TIMESTAMP, and renames it once the export is whole.
             if not name.startswith((".", "temp-")):
                 yield from _search(os.path.join(path, name), depth - 1)
 
 
 def _explain_absence(path: str) -> str:
-    names = files.children(path) if files.is_folder(path) else [os.path.basename(path)]
+    names = storage.children(path) if storage.is_folder(path) else [os.path.basename(path)]
     for endings, kind, advice in _LOOK_ALIKES:
         for name in names:
             if name.endswith(endings):
                 return f"{path} is not a SavedModel: {name!r} is {kind}. {advice}"
     found = f"it holds {quoted(names, limit=8)}" if names else "it is empty or cannot be read"
     return (
-        f"{path} is not a SavedModel: {found if files.is_folder(path) else 'it is a file'}. "
+        f"{path} is not a SavedModel: {found if storage.is_folder(path) else 'it is a file'}. "
         "Pass a folder that holds saved_model.pb, or numbered versions that do."
     )

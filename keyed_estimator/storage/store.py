@@ -1,0 +1,102 @@
+"""The interface of a file store, and the table that picks one by a path's scheme."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pkgutil import resolve_name
+from typing import BinaryIO, NamedTuple, Protocol
+
+from keyed_estimator.core.errors import JobError
+from keyed_estimator.storage.paths import join, relative
+
+# The classes are named as text, so that each one's library is imported only when it is needed.
+_STORES = {
+    "": "keyed_estimator.storage.local:LocalStore",
+    "s3": "keyed_estimator.storage.clouds:S3Store",
+    "gs": "keyed_estimator.storage.clouds:GcsStore",
+    "ram": "keyed_estimator.savedmodel.files:TensorFlowStore",
+}
+_OTHER_SCHEMES = "keyed_estimator.beam.filesystem:BeamStore"
+
+
+class StorageError(JobError):
+    """A store could not be reached, or refused a request. The files in it may be fine."""
+
+
+class FileInfo(NamedTuple):
+    """A file's path, its size in bytes, and the time of its last change in seconds since 1970."""
+
+    path: str
+    size: int
+    modified: float
+
+
+@dataclass(frozen=True)
+class StoreSettings:
+    """What a job tells the stores, in addition to the environment's settings.
+
+    Attributes:
+        beam_options: Beam's flags, such as `--s3_endpoint_url`.
+        are_defaults: Whether the flags come from another machine, so this one's settings win.
+    """
+
+    beam_options: tuple[str, ...] = ()
+    are_defaults: bool = False
+
+
+class Store(Protocol):
+    """One kind of file system. Its constructor takes the `StoreSettings`."""
+
+    def file_info(self, path: str) -> FileInfo | None:
+        """Describes a file. Returns None for a folder, or if there is nothing at the path."""
+
+    def is_folder(self, path: str) -> bool:
+        """Returns whether there is a folder at the path."""
+
+    def list_folder(self, folder: str) -> tuple[list[FileInfo], list[str]]:
+        """Returns a folder's files and the paths of its subfolders. A missing folder has none."""
+
+    def files_below(self, folder: str) -> Iterator[FileInfo]:
+        """Yields every file in a folder and its subfolders, in any order."""
+
+    def open(self, path: str) -> BinaryIO:
+        """Opens a seekable file, or raises `FileNotFoundError`."""
+
+    def write(self, path: str, content: BinaryIO) -> None:
+        """Stores the content of a seekable file. A failure may leave a part of it."""
+
+    def move(self, source: str, target: str) -> None:
+        """Renames a file, replacing the target. A failure leaves one of the two whole."""
+
+    def delete(self, path: str) -> None:
+        """Removes a file, if it exists."""
+
+    def etag(self, path: str) -> str | None:
+        """Returns the store's own mark of a file's content, if it has one."""
+
+
+def list_from_files(folder: str, files: Iterable[FileInfo]) -> tuple[list[FileInfo], list[str]]:
+    """Implements `Store.list_folder` from all the files below the folder."""
+    below = {relative(file.path, folder): file for file in files}
+    folders = {join(folder, name.partition("/")[0]) for name in below if "/" in name}
+    return [file for name, file in below.items() if "/" not in name], sorted(folders)
+
+
+_settings = StoreSettings()
+_opened: dict[str, Store] = {}
+
+
+def configure(beam_options: Iterable[str], *, are_defaults: bool = False) -> None:
+    """Passes Beam's flags to the stores of this process. With no flags, nothing changes."""
+    global _settings
+    settings = StoreSettings(tuple(beam_options), are_defaults)
+    if settings.beam_options and settings != _settings:
+        _settings = settings
+        _opened.clear()
+
+
+def store_of(path: str) -> Store:
+    """Returns the store that holds a path."""
+    scheme = path.partition("://")[0] if "://" in path else ""
+    if (store := _opened.get(scheme)) is None:
+        store = _opened[scheme] = resolve_name(_STORES.get(scheme, _OTHER_SCHEMES))(_settings)
+    return store
