@@ -13,6 +13,14 @@ from keyed_estimator.storage.store import FileInfo, StoreSettings, list_from_fil
 
 _CONNECT_SECONDS = 5
 _SILENCE_SECONDS = 10
+_S3_FLAGS = (
+    "access_key_id",
+    "secret_access_key",
+    "session_token",
+    "endpoint_url",
+    "region_name",
+    "verify",
+)
 
 
 class S3Settings(NamedTuple):
@@ -113,8 +121,7 @@ class GcsStore(ObjectStore):
 def _parse_s3_flags(beam_options: tuple[str, ...]) -> argparse.Namespace:
     """Reads Beam's `--s3_*` flags without importing Beam."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for name in ["access_key_id", "secret_access_key", "session_token", "endpoint_url", "region_name"]:
+    for name in _S3_FLAGS:
         parser.add_argument(f"--s3_{name}", nargs="?")
-    parser.add_argument("--s3_verify", nargs="?")
     parser.add_argument("--s3_disable_ssl", action="store_true")
     return parser.parse_known_args(beam_options)[0]
