@@ -10,6 +10,8 @@ hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, m
 hypothesis.settings.register_profile("long", deadline=None, max_examples=20_000)
 hypothesis.settings.load_profile("quick")
 
+pytest_plugins = ["tests.stores"]
+
 HAS_ESTIMATOR = importlib.util.find_spec("tensorflow_estimator") is not None
 
 

@@ -15,9 +15,9 @@ from keyed_estimator.core.process import spare_the_collector
 
 if TYPE_CHECKING:
     from keyed_estimator.batch.manifest import Receipt
-    from keyed_estimator.batch.model import ModelSource
     from keyed_estimator.batch.plan import Job, Split
     from keyed_estimator.batch.worker import Advance
+    from keyed_estimator.scoring.spec import ScoringSpec
 
 # Not multiprocessing, which would run the user's script again and cannot fork TensorFlow.
 _START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
@@ -26,7 +26,7 @@ _START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve;
 class ChildWorker:
     """Starts at once to load the model, while the job is still being planned."""
 
-    def __init__(self, model: "ModelSource", threads: int, beam_options: tuple[str, ...]) -> None:
+    def __init__(self, model: "ScoringSpec", threads: int, beam_options: tuple[str, ...]) -> None:
         self._process = subprocess.Popen(
             [sys.executable, "-c", _START, *sys.path],
             stdin=subprocess.PIPE,
@@ -93,8 +93,9 @@ def serve() -> None:
 
         storage.configure(receive())
         model, threads = receive()
-        backend = model.open(threads=threads).backend
-        worker = Worker(receive(), backend, check=lambda: None)
+        model.open(threads=threads)
+        job = receive()
+        worker = Worker(job, job.model.open(threads=threads), check=lambda: None)
         while True:
             receipt = worker.score(receive(), lambda *done: _reply(replies, "advance", done))
             _reply(replies, "receipt", receipt)

@@ -22,19 +22,18 @@ from keyed_estimator.batch.folder import (
 )
 from keyed_estimator.batch.inputs import Patterns, find_inputs
 from keyed_estimator.batch.manifest import ErrorBudget, JobResult, Receipt, Warnings, totals
-from keyed_estimator.batch.model import ModelSource
 from keyed_estimator.batch.plan import Job, Split
 from keyed_estimator.batch.pool import WorkerPool, default_size
 from keyed_estimator.batch.progress import following, progress_bar
 from keyed_estimator.batch.runners import runner_of
-from keyed_estimator.batch.sources import column_types, open_sources, wire
+from keyed_estimator.batch.sources import column_types, open_sources, with_keys
 from keyed_estimator.batch.storage import FileInfo
 from keyed_estimator.batch.worker import describe_error
 from keyed_estimator.core.errors import JobError, TooManyBadRowsError, UsageError, quoted
-from keyed_estimator.core.keys import as_names
+from keyed_estimator.core.keys import Names, as_names
 from keyed_estimator.formats.layout import ReadOptions
 from keyed_estimator.formats.part import PartSpec
-from keyed_estimator.scoring.mapping import Names
+from keyed_estimator.scoring.spec import ScoringSpec
 
 # How many a cluster is taken to have, when its splits are planned.
 _CLUSTER_WORKERS = 32
@@ -100,7 +99,16 @@ def batch_predict(
     folder = OutputFolder(storage.absolute(output))
     earlier = folder.check_free(resume=resume, overwrite=overwrite)
     files = find_inputs(inputs, but=[*map(folder.path, names_in(earlier))] if earlier else ())
-    source = ModelSource.find(model, signature=signature, tags=tags, **connection)
+    source = ScoringSpec.of(
+        model,
+        keys=keys,
+        keep=keep,
+        select=select,
+        signature=signature,
+        tags=tags,
+        batch_size=batch_size,
+        **connection,
+    ).pinned()
 
     with contextlib.ExitStack() as stack:
         crew = None
@@ -112,8 +120,9 @@ def batch_predict(
         from keyed_estimator.beam.executor import make_pipeline
 
         pipeline = make_pipeline(flags, crew.size if crew else 1)
-        described = crew.backend.signature if crew else source.read_signature()
-        mapping = wire(described, keys, row_key, keep, select)
+        described = crew.signature if crew else source.read_signature()
+        source = with_keys(source, described, row_key)
+        mapping = source.mapping(described)
         sources = open_sources(files, mapping, row_key, reading, warnings.add)
         types = column_types(mapping, sources, row_key)
         binary = as_names(binary, "--binary")

@@ -14,7 +14,6 @@ from keyed_estimator.batch import storage
 from keyed_estimator.batch.folder import OutputFolder
 from keyed_estimator.batch.inputs import short_names
 from keyed_estimator.batch.manifest import FORMAT_VERSION
-from keyed_estimator.batch.model import ModelSource
 from keyed_estimator.batch.sources import ROW_KEY, in_threads, wanted_columns
 from keyed_estimator.batch.storage import FileInfo
 from keyed_estimator.core.errors import UsageError, quoted
@@ -23,6 +22,7 @@ from keyed_estimator.formats.layout import Extent, ReadOptions, Warn, ignore_war
 from keyed_estimator.formats.part import PartSpec
 from keyed_estimator.formats.source import Opener, Source
 from keyed_estimator.scoring.mapping import ColumnMapping
+from keyed_estimator.scoring.spec import ScoringSpec
 
 # A split is what a crash loses, and what makes one part.
 _MOST_SPLIT_BYTES = 32 << 20
@@ -56,7 +56,7 @@ class Job:
         attempt: Names this run, so that a worker can see that it was called off.
     """
 
-    model: ModelSource
+    model: ScoringSpec
     mapping: ColumnMapping
     part: PartSpec
     folder: OutputFolder
@@ -96,9 +96,9 @@ def describe_job(job: Job, files: Sequence[FileInfo], options: ReadOptions) -> d
     description = {
         "format_version": FORMAT_VERSION,
         "model": {
-            "path": job.model.location,
+            "path": job.model.model,
             "signature": mapping.signature.name,
-            "tags": job.model.tags,
+            "tags": job.model.options.tags,
             "fingerprint": job.model.fingerprint,
         },
         "inputs": [file._asdict() for file in files],
@@ -107,7 +107,7 @@ def describe_job(job: Job, files: Sequence[FileInfo], options: ReadOptions) -> d
             "keys": mapping.keys,
             "keep": mapping.keep,
             "row_key": job.row_key,
-            "select": mapping.outputs,
+            "select": mapping.options.select,
             "output_format": part.format,
             "binary": part.binary,
             "spreadsheet_safe": part.spreadsheet_safe,

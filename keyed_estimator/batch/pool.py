@@ -14,11 +14,11 @@ from typing import Self
 
 from keyed_estimator.batch.child import ChildWorker
 from keyed_estimator.batch.manifest import Receipt
-from keyed_estimator.batch.model import ModelSource
 from keyed_estimator.batch.plan import Job, Split
 from keyed_estimator.batch.storage import FileInfo, files_below
 from keyed_estimator.batch.worker import Advance, Worker
 from keyed_estimator.core.errors import JobError
+from keyed_estimator.scoring.spec import ScoringSpec
 
 # A further worker must import TensorFlow and load the model, which a small input does not repay.
 _BYTES_A_WORKER = 32 << 20
@@ -34,14 +34,14 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def default_size(model: ModelSource, files: Sequence[FileInfo]) -> int:
+def default_size(model: ScoringSpec, files: Sequence[FileInfo]) -> int:
     """As many workers as the input repays, the cores allow and half the memory holds."""
     if os.path.exists("/dev/nvidiactl"):  # The first process takes all of a GPU's memory.
         return 1
     most = min(usable_cores(), _MOST_WORKERS, sum(file.size for file in files) // _BYTES_A_WORKER)
     if most > 1 and hasattr(os, "sysconf"):
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        weights = 0 if model.is_served else sum(f.size for f in files_below(model.location))
+        weights = 0 if model.is_served else sum(f.size for f in files_below(model.model))
         most = min(most, memory // 2 // (_PROCESS_BYTES + weights))
     return max(1, most)
 
@@ -49,7 +49,7 @@ def default_size(model: ModelSource, files: Sequence[FileInfo]) -> int:
 class WorkerPool:
     """Loads the model in every worker, and frees it at the end of a `with` block."""
 
-    def __init__(self, model: ModelSource, size: int, beam_options: tuple[str, ...]) -> None:
+    def __init__(self, model: ScoringSpec, size: int, beam_options: tuple[str, ...]) -> None:
         self.size = size
         self._error: BaseException | None = None
         self._stopped = False
@@ -61,8 +61,7 @@ class WorkerPool:
                 stack.enter_context(contextlib.closing(ChildWorker(model, threads, beam_options)))
                 for _ in range(size - 1)
             ]
-            self.backend, close = model.open(threads=threads, stop=lambda: self._stopped)
-            stack.callback(close)
+            self.signature, self._threads = model.read_signature(), threads
             self._resources = stack.pop_all()
 
     def __enter__(self) -> Self:
@@ -74,7 +73,15 @@ class WorkerPool:
     def run(self, job: Job, advance: Advance, pipeline: Callable[[], None]) -> None:
         """Runs a pipeline that calls `score`. However that ends, nothing goes on writing."""
         self._advance = advance
-        self._idle.put(Worker(job, self.backend, self._check))
+        self._idle.put(
+            Worker(
+                job,
+                self._resources.enter_context(
+                    contextlib.closing(job.model.open(threads=self._threads, check=self._check))
+                ),
+                self._check,
+            )
+        )
         for child in self._children:
             child.assign(job)
             self._idle.put(child)

@@ -10,15 +10,14 @@ from typing import Any, BinaryIO
 from keyed_estimator.batch import plan as planning
 from keyed_estimator.batch.inputs import find_inputs, short_names
 from keyed_estimator.batch.manifest import Warnings
-from keyed_estimator.batch.sources import column_types, open_sources, wire
+from keyed_estimator.batch.sources import column_types, open_sources, with_keys
 from keyed_estimator.batch.worker import failed_rows, write_scored
-from keyed_estimator.core.keys import as_names
+from keyed_estimator.core.keys import Names, as_names
 from keyed_estimator.formats.layout import Extent, ReadOptions
 from keyed_estimator.formats.part import PartSpec
 from keyed_estimator.formats.writers import error_lines, open_writer
-from keyed_estimator.scoring.mapping import Names
-from keyed_estimator.scoring.scorer import Scorer
-from keyed_estimator.serving.remote.model import RemoteModel
+from keyed_estimator.scoring.spec import ScoringSpec
+from keyed_estimator.serving.protocol.address import Address
 
 
 def query(
@@ -44,13 +43,21 @@ def query(
     warnings = Warnings()
     with contextlib.ExitStack() as stack:
         files = find_inputs([_saved_stdin(stack) if name == "-" else name for name in inputs])
-        model = stack.enter_context(RemoteModel(url, **options)).pinned()
-        mapping = wire(model.signature, keys, row_key, keep, select)
+        spec = ScoringSpec.of(
+            str(Address.parse(url)),
+            keys=keys,
+            keep=keep,
+            select=select,
+            batch_size=batch_size,
+            **options,
+        )
+        spec = with_keys(spec, spec.read_signature(), row_key)
+        scorer = stack.enter_context(contextlib.closing(spec.open(warn=warnings.add)))
+        mapping = scorer.mapping
         sources = open_sources(files, mapping, row_key, reading, warnings.add)
         types = column_types(mapping, sources, row_key)
         part = PartSpec("jsonl", types, mapping.keys, mapping.carried, as_names(binary, "--binary"))
         writer = open_writer(part, predictions, warnings.add)
-        scorer = Scorer(model, mapping, batch_size=batch_size)
         for source, name in zip(sources, short_names([file.path for file in files]), strict=True):
             split = planning.Split(0, source, name, Extent(), 0)
             for record, rows in planning.read_split(split, row_key, warn=warnings.add):

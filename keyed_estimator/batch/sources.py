@@ -1,6 +1,7 @@
 """Matches the columns of input files to a signature, before any row is scored."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from multiprocessing.pool import ThreadPool
 from typing import TypeVar
 
@@ -8,14 +9,15 @@ import pyarrow as pa
 
 from keyed_estimator.batch import storage
 from keyed_estimator.batch.storage import FileInfo
-from keyed_estimator.core.errors import UsageError, quoted
-from keyed_estimator.core.keys import as_names
+from keyed_estimator.core.columns import Wanted
+from keyed_estimator.core.errors import UsageError
 from keyed_estimator.core.signature import Signature
 from keyed_estimator.formats.csv.reader import CsvLayout
 from keyed_estimator.formats.jsonl.reader import JsonLayout
-from keyed_estimator.formats.layout import ReadOptions, Wanted, Warn
+from keyed_estimator.formats.layout import ReadOptions, Warn
 from keyed_estimator.formats.source import Source
-from keyed_estimator.scoring.mapping import ColumnMapping, Names
+from keyed_estimator.scoring.mapping import ColumnMapping
+from keyed_estimator.scoring.spec import ScoringSpec
 
 ROW_KEY = "row_key"
 
@@ -30,29 +32,26 @@ _In = TypeVar("_In")
 _Out = TypeVar("_Out")
 
 
-def wire(
-    signature: Signature, keys: Names, row_key: bool, keep: Names, select: Names
-) -> ColumnMapping:
+def with_keys(spec: ScoringSpec, signature: Signature, row_key: bool) -> ScoringSpec:
     """How rows from files meet the signature. Files keep no order, so there must be a key."""
-    keys = as_names(keys, "--key") or signature.keys
+    keys = spec.options.keys or signature.keys
     keys += (ROW_KEY,) * (row_key and ROW_KEY not in keys)
     if not keys:
         raise UsageError(
             f"Signature {signature.name!r} has no key of its own. Name the column that identifies "
             "a row with --key, or pass --row-key to use each row's file and position."
         )
-    return ColumnMapping.of(signature, keys=keys, keep=keep, select=select)
+    return spec.with_options(keys=keys)
 
 
 def wanted_columns(mapping: ColumnMapping, row_key: bool) -> Wanted:
     """What must be read from each file."""
     made = (ROW_KEY,) * row_key
-    example_input = mapping.signature.example_input
-    return Wanted(
-        carried=tuple(name for name in mapping.carried if name not in made),
-        dtypes={name: dtype for name, dtype in mapping.column_dtypes.items() if name not in made},
-        examples=example_input is not None and len(mapping.signature.inputs) == 1,
-        hints=(example_input,) if example_input else (),
+    wanted = mapping.wanted
+    return replace(
+        wanted,
+        carried=tuple(n for n in wanted.carried if n not in made),
+        dtypes={n: t for n, t in wanted.dtypes.items() if n not in made},
     )
 
 
@@ -71,20 +70,15 @@ def open_sources(
     for source in sources:
         if source.layout.columns is None:
             continue
+        present = (*source.layout.columns, *[ROW_KEY] * row_key)
         try:
-            absent = mapping.check_columns(
-                (*source.layout.columns, *[ROW_KEY] * row_key), source.path
-            )
+            mapping.check_columns(present, source.path)
         except UsageError as error:
             hint = _NO_COLUMN_HINTS.get(type(source.layout))
             if hint and set(source.layout.columns).isdisjoint(wanted.names):
                 raise UsageError(f"{error} {hint}") from None
             raise
-        if absent:
-            message = (
-                f"{source.path} has no column {quoted(absent)}, so the model's default applies."
-            )
-            warn(f"absent {absent}", message)
+        mapping.warn_of_absent(present, warn, source.path if len(sources) > 1 else "The input")
     return sources
 
 
@@ -97,7 +91,7 @@ def column_types(
         shown = (source.layout.types.get(name, pa.null()) for source in sources)
         types[name] = next((type_ for type_ in shown if type_ != pa.null()), pa.null())
     types |= {ROW_KEY: pa.string()} if row_key else {}
-    return types | {name: mapping.output_type(name) for name in mapping.outputs}
+    return types | mapping.outputs.types()
 
 
 def in_threads(work: Callable[[_In], _Out], items: Iterable[_In]) -> list[_Out]:

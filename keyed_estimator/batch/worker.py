@@ -14,7 +14,6 @@ from keyed_estimator.batch.manifest import Receipt, StoredFile
 from keyed_estimator.batch.plan import Job, Split, read_split
 from keyed_estimator.core.errors import JobError
 from keyed_estimator.core.rows import Columns, Rows, take
-from keyed_estimator.core.signature import Backend
 from keyed_estimator.formats.layout import ignore_warning
 from keyed_estimator.formats.part import PartSpec, Writer
 from keyed_estimator.formats.writers import error_lines, open_writer
@@ -34,10 +33,10 @@ class Worker:
         check: Called before each call of the model. It raises if the job was called off.
     """
 
-    def __init__(self, job: Job, backend: Backend, check: Callable[[], None]) -> None:
+    def __init__(self, job: Job, scorer: Scorer, check: Callable[[], None]) -> None:
         self._job = job
         self._check = check
-        self._scorer = Scorer(backend, job.mapping, batch_size=job.batch_size, check=check)
+        self._scorer = scorer
         self._failed_in_a_row = 0
         self._has_hope = not job.probes
 

@@ -55,7 +55,7 @@ class _ScoreOnCluster(beam.DoFn):
         job = self._job
         if self._worker is None:
             storage.configure(job.beam_options)
-            self._worker = Worker(job, job.model.shared(), self._check)
+            self._worker = Worker(job, job.model.open(check=self._check), self._check)
         self._checked = 0.0
         self._check()
         yield self._worker.score(split)

@@ -1,19 +1,29 @@
 """`PredictWithKeys`: keyed scoring inside a pipeline of the user's own."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import apache_beam as beam
 import pyarrow as pa
+from apache_beam.typehints import typehints
 from apache_beam.utils.windowed_value import WindowedValue
 
-from keyed_estimator.batch.model import ModelSource
-from keyed_estimator.beam.executor import COUNTERS
+from keyed_estimator.beam.schemas import AsRows, schema_fields
+from keyed_estimator.core.columns import Wanted
 from keyed_estimator.core.errors import UsageError
-from keyed_estimator.scoring.mapping import ColumnMapping, Names
-from keyed_estimator.scoring.predictor import as_dict, score_arrow, score_dicts
-from keyed_estimator.scoring.scorer import BatchSizer, Scorer
+from keyed_estimator.core.options import takes_options
+from keyed_estimator.scoring.memory.dicts import Dicts, as_dict
+from keyed_estimator.scoring.memory.kinds import ArrowData, Kind
+from keyed_estimator.scoring.memory.methods import errors_of, score_kind
+from keyed_estimator.scoring.options import ConnectionOptions, ScoringOptions
+from keyed_estimator.scoring.spec import ScoringSpec
+
+_COUNTERS = "keyed_estimator"
+_NO_KEY = (
+    "The signature has no key of its own, and Beam keeps no order. "
+    "Name the column that identifies a row with keys=, or give (key, row) pairs."
+)
 
 
 class PredictWithKeys(beam.PTransform):
@@ -23,43 +33,34 @@ class PredictWithKeys(beam.PTransform):
         scored.predictions  # {"id": "a", "scores": [...]}
         scored.errors       # {"key": {"id": "b"}, "code": ..., "message": ..., "row": {...}}
 
-    A dict or a Beam row gives a dict. An Arrow batch gives one batch of predictions, and a dict
-    for each failed row. Each result has the timestamp, window and pane of its row. Rows wait for a
-    batch no longer than their bundle lasts, so a stream is not held up.
+    A dict or a Beam row gives a dict. A `(key, row)` pair gives a pair with the same key. An Arrow
+    batch gives one batch of predictions, and a dict for each failed row. Failed rows are also
+    counted, and the first of each code is logged, in case nothing reads `.errors`.
 
-    Args:
-        model: A SavedModel, a folder of versions, a trainer's folder, or a served model's URL.
-            Its version is settled here, and it is loaded once in each worker process.
-        keys: The columns that identify a row. None means the keys that the signature has.
-        keep, select, signature, tags, batch_size: As for `Predictor`.
-        connection: For a served model, the options of `Client`.
-
-    Raises:
-        UsageError: The names do not fit the signature, or the runner is `DaskRunner`.
+    Each result has the timestamp, window and pane of its row. Rows wait for a batch no longer than
+    their bundle lasts, so a stream is not held up.
     """
 
+    @takes_options(ScoringOptions, ConnectionOptions)
     def __init__(
         self,
         model: str | os.PathLike[str],
         *,
-        keys: Names = None,
-        keep: Names = None,
-        select: Names = None,
-        signature: str | None = None,
-        tags: Names = None,
-        batch_size: int | None = None,
-        **connection: Any,
+        as_rows: bool | Mapping[str, type] = False,
+        **options: Any,
     ) -> None:
+        """Settles the model's version, and checks the options against its signature.
+
+        Args:
+            model: A SavedModel, a folder of versions, a trainer's folder, or a served model's URL.
+                It is loaded once in each worker process.
+            as_rows: Whether predictions are Beam rows with a schema. Keys and kept columns get
+                their types from the input's schema, or from a dict that is given here; else `str`.
+        """
         super().__init__()
-        BatchSizer(batch_size)  # Refuses a bad size here, and not on a worker.
-        source = ModelSource.find(model, signature=signature, tags=tags, **connection)
-        mapping = ColumnMapping.of(source.read_signature(), keys=keys, keep=keep, select=select)
-        if not mapping.keys:
-            raise UsageError(
-                f"Signature {mapping.signature.name!r} has no key of its own, and Beam keeps no "
-                "order. Name the column that identifies a row with keys=."
-            )
-        self._fn = _Predict(source, mapping, batch_size)
+        self._spec = ScoringSpec.of(model, **options).pinned()
+        self._mapping = self._spec.mapping()
+        self._as_rows = as_rows
 
     def expand(self, rows: Any) -> Any:
         if type(rows.pipeline.runner).__name__ == "DaskRunner":
@@ -67,16 +68,44 @@ class PredictWithKeys(beam.PTransform):
                 "DaskRunner mixes tagged outputs and runs only one branch of a pipeline, so rows "
                 "would be lost or taken for predictions. Use batch_predict there."
             )
-        predict = beam.ParDo(self._fn).with_outputs("errors", main="predictions")
-        return rows | "Predict" >> predict
+        fields = schema_fields(rows.element_type)
+        is_plain = fields is not None or isinstance(rows.element_type, typehints.DictConstraint)
+        if not self._mapping.keys and (is_plain or self._as_rows):
+            raise UsageError(_NO_KEY)
+        if fields is not None:
+            self._check_fields(list(fields))
+        predict = beam.ParDo(_Predict(self._spec, flatten=bool(self._as_rows)))
+        scored = rows | "Predict" >> predict.with_outputs("errors", main="predictions")
+        if not self._as_rows:
+            return scored
+        types = (fields or {}) | (dict(self._as_rows) if isinstance(self._as_rows, Mapping) else {})
+        output_types = self._mapping.outputs.types()
+        if self._mapping.outputs.undeclared():
+            output_types |= self._spec.shared().undeclared_types
+        as_rows = AsRows(self._mapping, types, output_types)
+        return _Outputs(predictions=scored.predictions | "AsRows" >> as_rows, errors=scored.errors)
+
+    def _check_fields(self, names: list[str]) -> None:
+        self._mapping.check_columns(Dicts(self._mapping, [dict.fromkeys(names)]).present)
+
+
+class _Outputs(dict[str, Any]):
+    """A transform's outputs by name, which are attributes too, as those of `with_outputs` are."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
 
 
 class _Predict(beam.DoFn):
-    def __init__(self, source: ModelSource, mapping: ColumnMapping, batch_size: int | None) -> None:
-        self._source, self._mapping, self._batch_size = source, mapping, batch_size
+    """Scores rows in batches. With `flatten`, pairs and Arrow batches give plain dicts too."""
+
+    def __init__(self, spec: ScoringSpec, *, flatten: bool) -> None:
+        self._spec, self._flatten = spec, flatten
 
     def setup(self) -> None:
-        self._scorer = Scorer(self._source.shared(), self._mapping, batch_size=self._batch_size)
+        self._scorer = self._spec.shared()
 
     def start_bundle(self) -> None:
         self._waiting: list[WindowedValue] = []
@@ -87,42 +116,75 @@ class _Predict(beam.DoFn):
         timestamp: Any = beam.DoFn.TimestampParam,
         window: Any = beam.DoFn.WindowParam,
         pane: Any = beam.DoFn.PaneInfoParam,
-    ) -> Iterator[Any]:
-        row = WindowedValue(element, timestamp, (window,), pane)
+    ) -> Any:
+        windowed = WindowedValue(element, timestamp, (window,), pane)
         if isinstance(element, pa.RecordBatch | pa.Table):
-            yield from self._score_batch(row)
-            return
-        self._waiting.append(row)
-        if len(self._waiting) >= self._scorer.batch_size:
-            yield from self._score_waiting()
+            return self._score_arrow(windowed)
+        self._waiting.append(windowed)
+        return self._score_waiting() if len(self._waiting) >= self._scorer.batch_size else None
 
     def finish_bundle(self) -> Iterator[Any]:
         yield from self._score_waiting()
 
-    def _score_batch(self, batch: WindowedValue) -> Iterator[Any]:
-        predictions, errors = score_arrow(self._scorer, batch.value)
-        _count(predictions.num_rows, len(errors))
+    def _score_arrow(self, batch: WindowedValue) -> Iterator[Any]:
+        self._require_keys()
+        predictions, _, errors = self._score(ArrowData(self._scorer.mapping, batch.value))
         if predictions.num_rows:
-            yield batch.with_value(predictions)
+            yield from map(
+                batch.with_value, predictions.to_pylist() if self._flatten else [predictions]
+            )
         for error in errors:
-            yield _failed(batch, error, batch.value.slice(error["row"], 1).to_pylist()[0])
+            row = batch.value.slice(error["row"], 1).to_pylist()[0]
+            yield beam.pvalue.TaggedOutput("errors", batch.with_value(error | {"row": row}))
 
     def _score_waiting(self) -> Iterator[Any]:
-        rows, self._waiting = self._waiting, []
-        dicts = [as_dict(row.value) for row in rows]
-        predictions, errors = score_dicts(self._scorer, dicts)
-        _count(len(predictions), len(errors))
-        for position, prediction in predictions.items():
-            yield rows[position].with_value(prediction)
+        waiting, self._waiting = self._waiting, []
+        if not waiting:
+            return
+        elements = [windowed.value for windowed in waiting]
+        dicts = [self._pair_row(e) if _is_pair(e) else as_dict(e) for e in elements]
+        if not all(map(_is_pair, elements)):
+            self._require_keys()
+        predictions, good, errors = self._score(Dicts(self._scorer.mapping, dicts))
+        for row, prediction in zip(good, predictions, strict=True):
+            keyed = _is_pair(elements[row]) and not self._flatten
+            yield waiting[row].with_value((elements[row][0], prediction) if keyed else prediction)
         for error in errors:
-            yield _failed(rows[error["row"]], error, dict(dicts[error["row"]]))
+            element, result = elements[row := error["row"]], error | {"row": dict(dicts[row])}
+            result = (element[0], result) if _is_pair(element) else result
+            yield beam.pvalue.TaggedOutput("errors", waiting[row].with_value(result))
+
+    def _pair_row(self, pair: tuple[Any, Any]) -> Mapping[str, Any]:
+        """Returns a pair's row. The pair's key stands in for key columns that the row lacks."""
+        keys, row = self._scorer.mapping.keys, as_dict(pair[1])
+        values = pair[0] if len(keys) > 1 and isinstance(pair[0], tuple) else (pair[0],)
+        if len(values) != len(keys) or keys[0] in row or Wanted(keys).match([*map(str, row)]):
+            return row
+        return {**dict(zip(keys, values, strict=True)), **row}
+
+    def _require_keys(self) -> None:
+        if not self._scorer.mapping.keys:
+            raise UsageError(_NO_KEY)
+
+    def _score(self, kind: Kind) -> tuple[Any, list[int], list[dict[str, Any]]]:
+        outcome = score_kind(self._scorer, kind)
+        errors = errors_of(kind, outcome)
+        counts = {
+            "rows_in": kind.size,
+            "rows_predicted": len(outcome.good),
+            "rows_failed": len(errors),
+        }
+        for name, count in counts.items():
+            beam.metrics.Metrics.counter(_COUNTERS, name).inc(count)
+        for error in errors:
+            self._scorer.warn(
+                f"failed with {error['code']}",
+                f"The row with the key {error['key']!r} failed with {error['code']}: "
+                f"{error['message']} Failed rows go to .errors and are counted in rows_failed; "
+                "others with this code are not logged.",
+            )
+        return kind.predictions(outcome), outcome.good.tolist(), errors
 
 
-def _failed(origin: WindowedValue, error: dict[str, Any], row: dict[str, Any]) -> Any:
-    return beam.pvalue.TaggedOutput("errors", origin.with_value(error | {"row": row}))
-
-
-def _count(predicted: int, failed: int) -> None:
-    counts = {"rows_in": predicted + failed, "rows_predicted": predicted, "rows_failed": failed}
-    for name, count in counts.items():
-        beam.metrics.Metrics.counter(COUNTERS, name).inc(count)
+def _is_pair(element: Any) -> bool:
+    return type(element) is tuple and len(element) == 2

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 NONE = np.zeros(0, np.int64)
 
-# If this many values all differ, the column is taken to have too few repeats to look for.
+# How many values are examined to judge whether a column has enough repeats for a dictionary.
 _SAMPLE = 256
 _TEXT_IDS = {t.id for t in (pa.string(), pa.large_string(), pa.string_view())}
 _BYTES_IDS = {t.id for t in (pa.binary(), pa.large_binary(), pa.binary_view(), pa.binary(1))}
@@ -36,7 +36,7 @@ def leaf_type(type_: pa.DataType) -> pa.DataType:
 
 
 def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
-    """The same values in one piece, with no dictionary, view or fixed-size list at the top."""
+    """Returns the values as one array, with no dictionary, view or fixed-size list at the top."""
     if isinstance(column, pa.ChunkedArray):
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     if pa.types.is_dictionary(column.type):
@@ -48,6 +48,11 @@ def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     if is_list(column.type):
         return column.cast(pa.list_(column.type.value_type))
     return column
+
+
+def decoded(values: pa.Array) -> pa.Array:
+    """Returns a dictionary array's values in full, and any other array unchanged."""
+    return values.dictionary_decode() if isinstance(values, pa.DictionaryArray) else values
 
 
 def mask(flags: pa.Array) -> np.ndarray:
@@ -90,7 +95,7 @@ def list_offsets(column: pa.Array) -> np.ndarray:
 
 
 def owners(offsets: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    """The runs in which `positions` fall."""
+    """Returns the index of the list that each position falls in, given the lists' offsets."""
     return np.searchsorted(offsets, positions, side="right") - 1
 
 
@@ -140,8 +145,15 @@ def text_or_bytes(value: bytes | None) -> str | bytes | None:
 
 def as_objects(values: pa.Array) -> np.ndarray:
     """Bytes as the object array that TensorFlow takes. Equal values share one Python object."""
-    sample = values[:_SAMPLE]
-    if len(sample.unique()) == len(sample):
-        return values.to_numpy(zero_copy_only=False)
-    encoded = values.dictionary_encode()
+    encoded = as_dictionary(values)
+    if encoded is None:
+        return decoded(values).to_numpy(zero_copy_only=False)
     return encoded.dictionary.to_numpy(zero_copy_only=False).take(encoded.indices.to_numpy())
+
+
+def as_dictionary(values: pa.Array) -> pa.DictionaryArray | None:
+    """Returns the values as a dictionary array, or None if they seem to have few repeats."""
+    if isinstance(values, pa.DictionaryArray):
+        return values if len(values.dictionary) <= len(values) else as_dictionary(decoded(values))
+    sample = values[:_SAMPLE]
+    return None if len(sample.unique()) > 0.9 * len(sample) else values.dictionary_encode()

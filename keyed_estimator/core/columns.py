@@ -27,6 +27,9 @@ class Wanted:
         hints: More names to read if the file has them.
         patterns: Names with `*`, such as `pixel*`. Each matching column is read, in that type.
         vectors: The names in `dtypes` that may be spread over the columns `NAME_0`, `NAME_1`, ...
+        record_column: A column that may hold serialized Examples. It is read if the file has it
+            and has none of the `features`.
+        features: The names in `dtypes` that the model parses from an Example.
     """
 
     carried: tuple[str, ...]
@@ -35,6 +38,8 @@ class Wanted:
     hints: tuple[str, ...] = ()
     patterns: Mapping[str, str] = field(default_factory=dict)
     vectors: tuple[str, ...] = ()
+    record_column: str | None = None
+    features: tuple[str, ...] = ()
 
     @cached_property
     def names(self) -> tuple[str, ...]:
@@ -52,13 +57,15 @@ class Wanted:
         """Replaces patterns, spread vectors and nested fields by the columns that hold them."""
         carried, dtypes = list(self.carried), dict(self.dtypes)
         matched = self.match(found)
-        for name in [name for name in dtypes if name not in matched]:
+        for name in [name for name in dtypes if name not in matched and name not in carried]:
             if name in self.vectors and (elements := spread_columns(name, found)):
                 dtypes = dict.fromkeys(elements, dtypes.pop(name)) | dtypes
-        for name in [name for name in self.names if name not in matched and "." in name]:
-            if parent := parent_column(name, found):
-                dtypes.pop(name, None)
-                carried = [parent, *(other for other in carried if other not in (name, parent))]
+            elif "." in name and (parent := parent_column(name, found)):
+                del dtypes[name]
+                carried += [parent] * (parent not in carried)
+        if self.record_column in found and matched.keys().isdisjoint({*self.features} - {*carried}):
+            dtypes = {n: dtype for n, dtype in dtypes.items() if n not in self.features}
+            dtypes[self.record_column] = "string"
         for pattern, dtype in self.patterns.items():
             dtypes = dict.fromkeys(matching_columns(pattern, found), dtype) | dtypes
         return replace(self, carried=tuple(carried), dtypes=dtypes, patterns={}, vectors=())

@@ -1,6 +1,5 @@
 """Converts a column to the type that a model takes. A value that does not fit fails its row."""
 
-from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -8,38 +7,46 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from keyed_estimator.core import arrays
+from keyed_estimator.core.mixed import encoded_cells, normalize_mixed_values
 from keyed_estimator.core.nested import Nested, row_offsets
 from keyed_estimator.core.numbers import DecimalMark, is_ambiguous, parse_numbers
 from keyed_estimator.core.rows import Rows
-from keyed_estimator.core.values import (
-    JSON,
-    MAX_DEPTH,
-    TOO_DEEP,
-    from_json,
-    shown,
-    to_json,
-    unwrap_b64,
-    values_of,
-)
+from keyed_estimator.core.values import JSON, b64_or_none, shown, values_of
 
-_B64_CELL = r'^\{\s*"b64"\s*:'
-_LIST_CELL = r"^\s*\["
+_ARROW_TYPES = {"float32": pa.float32(), "float64": pa.float64(), "int64": pa.int64()}
 
 
-def convert(rows: Rows, name: str, dtype: str, *, rank: int | None, lists: bool) -> Nested:
+def convert(
+    rows: Rows, name: str, dtype: str, *, rank: int | None, lists: bool, empty_is_text: bool = False
+) -> Nested:
     """Converts one column, and adds the rows that cannot be converted to `rows.failures`.
 
     Args:
         dtype: TensorFlow's name for the type.
         rank: The levels of lists in one row's value, or None if any number will do.
         lists: Whether a row may hold several values. If not, `["a"]` in a text cell is just text.
+        empty_is_text: Whether an empty CSV cell is the empty text, and not a missing value.
     """
     column = rows.column(name)
-    if isinstance(column, pa.FixedShapeTensorArray):
-        column = column.storage
-    spelled = _spelled_in_json(column, dtype, lists, rows.cells)
-    if spelled is not None or column.type == JSON or pa.types.is_struct(column.type):
-        column = _normalize_mixed_values(rows, name, dtype, rank, spelled)
+    if not column.null_count and column.type == _ARROW_TYPES.get(dtype):
+        return Nested(column.to_numpy(), (), np.zeros(rows.size, bool))
+    fills = empty_is_text and rows.cells and dtype == "string" and column.null_count
+    if pa.types.is_dictionary(column.type):
+        if dtype == "string" and (text := _dictionary_text(column, lists, rows.cells)) is not None:
+            return Nested(text, (), arrays.null_mask(column) & (not fills))
+        column = arrays.plain(column)
+    if fills and column.type == pa.string():
+        column = column.fill_null("")
+    if (
+        isinstance(column, pa.ExtensionArray)
+        and column.type != JSON
+        and column.storage.type.num_fields
+    ):
+        column = column.storage  # A tensor type, such as Arrow's own or Ray's.
+    column = _dense_spark_vectors(column)
+    encoded = encoded_cells(column, dtype, lists=lists, cells=rows.cells)
+    if encoded is not None or column.type == JSON or pa.types.is_struct(column.type):
+        column = normalize_mixed_values(rows, name, column, dtype, rank, encoded)
     null_rows = arrays.null_mask(column)
     offsets: tuple[np.ndarray, ...] = ()
     while arrays.is_list(column.type):
@@ -52,8 +59,10 @@ def convert(rows: Rows, name: str, dtype: str, *, rank: int | None, lists: bool)
     if (refused := refused | absent if offsets else refused).any():
         bad = np.flatnonzero(refused)
         bad_rows = arrays.owners(row_offsets(rows.size, offsets), bad)
-        culprits = dict(zip(bad_rows.tolist(), column.take(bad).to_pylist(), strict=True))
-        rows.failures.add(culprits, "bad_value", lambda row: _refusal(name, culprits[row], dtype))
+        bad_values = dict(zip(bad_rows.tolist(), column.take(bad).to_pylist(), strict=True))
+        rows.failures.add(
+            bad_values, "bad_value", lambda row: _refusal(name, bad_values[row], dtype)
+        )
     if dtype == "string":
         values = converted.fill_null(b"") if converted.null_count else converted
     else:
@@ -61,9 +70,37 @@ def convert(rows: Rows, name: str, dtype: str, *, rank: int | None, lists: bool)
         rows.failures.add(
             arrays.owners(row_offsets(rows.size, offsets), overflowed) if overflowed.size else (),
             "bad_value",
-            lambda row: f"Column {name!r} holds {_cell(rows, name, row)}, which {dtype} cannot.",
+            lambda row: (
+                f"Column {name!r} holds {_cell(rows, name, row)}, which {dtype} cannot hold."
+            ),
         )
     return Nested(values, offsets, null_rows if offsets else absent)
+
+
+def _dictionary_text(column: pa.Array, lists: bool, cells: bool) -> pa.Array | None:
+    """Returns text as a dictionary of bytes with no nulls, or None if it must be decoded first."""
+    dictionary = arrays.plain(column.dictionary)
+    if (
+        dictionary.type not in (pa.string(), pa.binary())
+        or dictionary.null_count
+        or len(dictionary) > len(column)
+        or encoded_cells(dictionary, "string", lists=lists, cells=cells) is not None
+    ):
+        return None
+    dictionary, indices = dictionary.view(pa.binary()), column.indices
+    if indices.null_count:
+        indices = indices.cast(pa.int32()).fill_null(len(dictionary))
+        dictionary = pa.concat_arrays([dictionary, pa.array([b""])])
+    return pa.DictionaryArray.from_arrays(indices, dictionary, safe=False)
+
+
+def _dense_spark_vectors(column: pa.Array) -> pa.Array:
+    """Returns Spark ML vectors as lists if they are all dense, and any other column unchanged."""
+    type_ = column.type
+    is_vector = pa.types.is_struct(type_) and type_.names == ["type", "size", "indices", "values"]
+    if is_vector and pc.all(pc.equal(pc.struct_field(column, "type"), 1)).as_py():
+        return pc.struct_field(column, "values")
+    return column
 
 
 def _cell(rows: Rows, name: str, row: int) -> str:
@@ -74,14 +111,16 @@ def _refusal(name: str, value: Any, dtype: str) -> str:
     message = f"Column {name!r} holds {shown(value)}, which cannot be read as {dtype}."
     if isinstance(value, str) and is_ambiguous(value):
         message += " Its mark may be for decimals or for thousands: pass --decimal."
+    if isinstance(value, bytes) and value.startswith((b"\xff\xd8", b"\x89PNG", b"GIF8")):
+        message += " To decode images into a float input, pass --pixel-range."
     return message
 
 
 def _bytes(values: pa.Array) -> tuple[pa.Array, np.ndarray]:
-    """Text as bytes. Integers and dates have one spelling, so they count as text too."""
+    """Returns text as bytes, and a mask of other values. Integers and dates count as text."""
     type_ = values.type
     if pa.types.is_struct(type_) and type_.names == ["b64"]:
-        decoded = pa.array([_b64_or_none(value) for value in values.to_pylist()], pa.binary())
+        decoded = pa.array([b64_or_none(value) for value in values.to_pylist()], pa.binary())
         return decoded, arrays.mask(pc.and_(decoded.is_null(), values.is_valid()))
     if pa.types.is_integer(type_) or pa.types.is_temporal(type_) or pa.types.is_null(type_):
         values = values.cast(pa.string())
@@ -91,16 +130,8 @@ def _bytes(values: pa.Array) -> tuple[pa.Array, np.ndarray]:
     return as_bytes(pa.binary()), np.zeros(len(values), bool)
 
 
-def _b64_or_none(value: Any) -> bytes | None:
-    try:
-        decoded = unwrap_b64(value)
-    except ValueError:
-        return None
-    return decoded if isinstance(decoded, bytes) else None
-
-
 def _numbers(values: pa.Array, dtype: str, rows: Rows) -> tuple[pa.Array, np.ndarray]:
-    """Numbers of some Arrow type, still to be narrowed, and a mask of the values refused."""
+    """Returns numbers in any Arrow type, and a mask of the values that are not numbers."""
     type_, types = values.type, pa.types
     if types.is_integer(type_) or types.is_floating(type_):
         return values, np.zeros(len(values), bool)
@@ -118,7 +149,7 @@ def _numbers(values: pa.Array, dtype: str, rows: Rows) -> tuple[pa.Array, np.nda
 
 
 def _narrowed(numbers: pa.Array, dtype: str) -> tuple[np.ndarray, np.ndarray]:
-    """The numbers in `dtype`, and the positions of those that it cannot hold."""
+    """Returns the numbers in `dtype`, and the positions of those that it cannot hold."""
     if pa.types.is_decimal(numbers.type):
         wide = np.array([int(number or 0) for number in numbers.to_pylist()], object)
     else:
@@ -137,93 +168,3 @@ def _narrowed(numbers: pa.Array, dtype: str) -> tuple[np.ndarray, np.ndarray]:
         else:
             fits = ((wide >= low) & (wide <= high)).astype(bool)
         return np.where(fits, wide, 0).astype(target), np.flatnonzero(~fits)
-
-
-def _spelled_in_json(column: pa.Array, dtype: str, lists: bool, cells: bool) -> np.ndarray | None:
-    """A mask of the text cells that spell a list or bytes in JSON, or None if there are none."""
-    if column.type != pa.string() or not (cells or dtype != "string"):
-        return None
-    text = arrays.text_bytes(column)
-    patterns = []
-    if dtype == "string" and b"{" in text:
-        patterns.append(_B64_CELL)
-    if (lists or dtype != "string") and b"[" in text:
-        patterns.append(_LIST_CELL)
-    if not patterns:
-        return None
-    spelled = arrays.mask(pc.match_substring_regex(column, "|".join(patterns)))
-    return spelled if spelled.any() else None
-
-
-def _normalize_mixed_values(
-    rows: Rows, name: str, dtype: str, rank: int | None, spelled: np.ndarray | None
-) -> pa.Array:
-    """The slow way: brings values of mixed kinds to one depth, with text or bytes as leaves."""
-    values = values_of(rows.column(name))
-    for row in () if spelled is None else np.flatnonzero(spelled):
-        values[row] = _read_cell(values[row], dtype)
-    depths = [_depth(value) for value in values if value is not None]
-    depth = max(set(depths), key=depths.count, default=0)
-    if rank is not None:
-        depth = min(max(depths, default=0), max(rank, 1))
-    evened: list[Any] = []
-    for row, value in enumerate(values):
-        try:
-            evened.append(None if value is None else _even_row(value, depth, dtype))
-        except ValueError as error:
-            rows.failures.add([row], "bad_value", f"Column {name!r} {error}.")
-            evened.append(None)
-    type_ = pa.binary() if dtype == "string" else pa.string()
-    for _ in range(min(depth, MAX_DEPTH)):
-        type_ = pa.list_(type_)
-    return pa.array(evened, type_)
-
-
-def _read_cell(cell: str, dtype: str) -> Any:
-    """What a cell spells in JSON. If it spells nothing that the input takes, it stays text."""
-    try:
-        value = from_json(cell)
-    except (ValueError, RecursionError):
-        return cell
-    if dtype == "string" and isinstance(value, list) and any(type(v) is Decimal for v in value):
-        return cell
-    return value
-
-
-def _depth(value: Any) -> int:
-    depth = 0
-    while isinstance(value, list) and depth <= MAX_DEPTH:
-        depth, value = depth + 1, next((item for item in value if item != []), None)
-    return depth
-
-
-def _even_row(value: Any, depth: int, dtype: str) -> Any:
-    if isinstance(value, str) and dtype != "string" and not value.strip():
-        return None
-    own = _depth(value)
-    if own > MAX_DEPTH:
-        raise ValueError(TOO_DEEP)
-    for _ in range(own - depth):
-        value = value[0] if isinstance(value, list) and len(value) == 1 else value
-    for _ in range(depth - own if value != [] else 0):
-        value = [value]
-    return _even(value, depth, dtype)
-
-
-def _even(value: Any, depth: int, dtype: str) -> Any:
-    if isinstance(value, list) != (depth > 0):
-        raise ValueError("holds lists that are nested unevenly, or deeper than the model takes")
-    if depth:
-        return [_even(item, depth - 1, dtype) for item in value]
-    if dtype != "string":
-        # With an exponent, a number reads the same whatever the file's decimal mark is.
-        return f"{value:e}" if isinstance(value, Decimal) else _text(value)
-    if isinstance(value, str) or type(value) is int:
-        return str(value).encode()
-    if (decoded := _b64_or_none(value)) is None:
-        raise ValueError(f'holds {shown(value)}, which is neither text nor valid {{"b64": ...}}')
-    return decoded
-
-
-def _text(value: Any) -> str:
-    return value.encode(errors="replace").decode() if isinstance(value, str) else to_json(value)

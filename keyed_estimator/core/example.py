@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from keyed_estimator.core.arrays import binary_of, offsets_of
+from keyed_estimator.core.arrays import binary_of, decoded, offsets_of
 from keyed_estimator.core.nested import Nested
 
 # Field numbers in tf.train.Feature.
@@ -33,7 +33,7 @@ def _entry(name: str, feature: Nested) -> tuple[pa.Array, pa.Array]:
     """The header and the values of one feature, for each row."""
     values, bounds = feature.values, feature.row_offsets()
     if isinstance(values, pa.Array):
-        kind, packed = _BYTES_LIST, not feature.offsets
+        kind, packed, values = _BYTES_LIST, not feature.offsets, decoded(values)
         payload = values if packed else _regrouped(_delimited(values), bounds)
     elif values.dtype == np.float32:
         kind, packed = _FLOAT_LIST, True

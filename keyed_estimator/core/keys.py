@@ -5,6 +5,8 @@ from collections.abc import Iterable
 
 from keyed_estimator.core.errors import UsageError
 
+Names = str | Iterable[str] | None
+
 KEY_DTYPES = ("string", "int64", "int32")
 
 # A stored format: an output is a key if a component of its tensor's name is this one. A name is
@@ -18,7 +20,7 @@ def is_key_tensor(tensor_name: str) -> bool:
     return _MARKED.search(tensor_name) is not None
 
 
-def as_names(names: str | Iterable[str] | None, argument: str) -> tuple[str, ...]:
+def as_names(names: Names, argument: str) -> tuple[str, ...]:
     """Turns one name, several or None into a tuple, and refuses empty and repeated names."""
     if names is None:
         return ()

@@ -13,7 +13,8 @@ class Nested:
     """Each row's values, in the type that a model takes.
 
     Attributes:
-        values: All values in row order: numbers in numpy, or bytes in Arrow. Never null.
+        values: All values in row order: numbers in NumPy, or bytes in Arrow, which may be
+            dictionary-encoded. Never null.
         offsets: For each level of lists, outermost first, where each list starts in the next
             level. Empty for a column of scalars.
         missing: A mask of the rows that have no value.
@@ -29,6 +30,10 @@ class Nested:
     def row_offsets(self) -> np.ndarray:
         """Where each row starts in `values`, and where the last one ends."""
         return row_offsets(len(self), self.offsets)
+
+    def counts(self) -> np.ndarray:
+        """Returns the number of values in each row."""
+        return np.where(self.missing, 0, np.diff(self.row_offsets()) if self.offsets else 1)
 
     def take(self, rows: np.ndarray) -> "Nested":
         """The given rows, in any order and as often as they are given."""

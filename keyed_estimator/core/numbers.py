@@ -1,4 +1,4 @@
-"""Reads numbers from text, as people and spreadsheets write them, and never by a guess."""
+"""Reads numbers from text, as people and spreadsheets write them. Ambiguous text is refused."""
 
 import enum
 import re
@@ -15,8 +15,10 @@ from keyed_estimator.core.arrays import mask, text_bytes
 class DecimalMark(enum.StrEnum):
     """What is known of a file's decimal mark, which settles how `1.234` and `1,234` are read."""
 
-    POINT = "."
-    COMMA = ","
+    ONLY_POINT = "."  # The user said so, and `1,5` is refused.
+    ONLY_COMMA = ","
+    POINT = "mostly ."  # The file's numbers show it, and `1,5` has only one reading.
+    COMMA = "mostly ,"
     USUALLY_POINT = "usually ."  # `1.234` is a fraction, and `1,234` is refused.
     UNKNOWN = "unknown"  # Both are refused.
 
@@ -46,7 +48,7 @@ def is_ambiguous(cell: str) -> bool:
 
 
 def evident_mark(cells: Iterable[str]) -> DecimalMark | None:
-    """The mark of most of the cells that can be read in one way only; None if there is none."""
+    """Returns the decimal mark that most unambiguous cells use, or None if there is a tie."""
     lead = 0
     for cell in cells:
         cell = cell.strip()
@@ -65,7 +67,7 @@ def parse_numbers(text: pa.Array, integers: bool, mark: DecimalMark) -> tuple[pa
     if integers:
         is_plain = b"x" not in text_bytes(text).lower()  # Arrow would read hexadecimal.
     else:
-        is_plain = mark in (DecimalMark.POINT, DecimalMark.USUALLY_POINT)
+        is_plain = mark in (DecimalMark.ONLY_POINT, DecimalMark.POINT, DecimalMark.USUALLY_POINT)
     if is_plain:
         try:
             return text.cast(target), np.zeros(len(text), bool)
@@ -91,6 +93,10 @@ def _tidy(text: pa.Array, mark: DecimalMark) -> pa.Array:
     comma = pc.replace_substring(pc.replace_substring_regex(text, f"[.{_SPACERS}]", ""), ",", ".")
     is_point = pc.match_substring_regex(text, _WITH_POINT)
     is_comma = pc.match_substring_regex(text, _WITH_COMMA)
+    if mark is DecimalMark.ONLY_POINT:
+        return pc.if_else(is_point, point, text)
+    if mark is DecimalMark.ONLY_COMMA:
+        return pc.if_else(is_comma, comma, pc.if_else(is_point, None, text))
     if mark is DecimalMark.COMMA:
         return pc.if_else(is_comma, comma, pc.if_else(is_point, point, text))
     tidy = pc.if_else(is_point, point, pc.if_else(is_comma, comma, text))
@@ -103,7 +109,7 @@ def _tidy(text: pa.Array, mark: DecimalMark) -> pa.Array:
 
 
 def _integers(text: pa.Array) -> pa.Array:
-    """Whole numbers with every digit, also when written `180.0` or `1e3`; else null."""
+    """Reads whole numbers exactly, also when written `180.0` or `1e3`. Others become null."""
     text = pc.replace_substring_regex(text, r"^\+?(-?[0-9]+)\.0*$", r"\1")
     if not mask(pc.invert(pc.match_substring_regex(text, _SHORT_INTEGER))).any():
         return text.cast(pa.int64())

@@ -1,7 +1,7 @@
 """Plain descriptions of a signature, and the one interface that local and served models share."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -10,7 +10,9 @@ import pyarrow as pa
 
 from keyed_estimator.core.arrays import as_objects
 from keyed_estimator.core.errors import UsageError, quoted
+from keyed_estimator.core.example import encode_examples
 from keyed_estimator.core.keys import is_key_tensor
+from keyed_estimator.core.nested import Nested
 
 Shape = tuple[int | None, ...]
 Layout = Literal["dense", "sparse", "ragged"]
@@ -24,12 +26,27 @@ class Tensor:
         dtype: TensorFlow's name for it, such as "float32" or "string".
         shape: With the batch dimension. None is an unknown size, or alone an unknown rank.
         tensor_name: Its name in the graph; empty unless the layout is dense.
+        has_default: Whether a call may leave this input out.
     """
 
     dtype: str
     shape: Shape | None
     tensor_name: str = ""
     layout: Layout = "dense"
+    has_default: bool = False
+
+
+@dataclass(frozen=True)
+class Composite:
+    """An argument of a TF2 function that its signature shows under other names.
+
+    Attributes:
+        parts: The signature's inputs that hold it, in the order of `Sparse`'s or `Ragged`'s
+            fields. A dense argument has one.
+    """
+
+    tensor: Tensor
+    parts: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -56,6 +73,8 @@ class Signature:
         example_input: The input that takes serialized tf.Examples, if one is known to.
         features: What is parsed from that input. None for a raw signature, and where the graph
             cannot be seen, as on a server.
+        record_input: The input that takes other serialized records, such as SequenceExamples.
+        composites: If some inputs are only parts of a ragged or sparse argument, the arguments.
     """
 
     name: str
@@ -64,6 +83,8 @@ class Signature:
     outputs: Mapping[str, Tensor]
     example_input: str | None = None
     features: Mapping[str, Feature] | None = None
+    record_input: str | None = None
+    composites: Mapping[str, Composite] = field(default_factory=dict)
 
     @cached_property
     def keys(self) -> tuple[str, ...]:
@@ -76,7 +97,7 @@ class Text:
     """The value of a dense string input, left in Arrow. `np.asarray` makes it an array of bytes.
 
     Attributes:
-        values: Flat, of Arrow's type `binary`, and with no nulls.
+        values: Flat bytes with no nulls, which may be dictionary-encoded.
     """
 
     values: pa.Array
@@ -84,6 +105,28 @@ class Text:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return as_objects(self.values).reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class Examples:
+    """The value of a tf.Example input. Its features are serialized only if that is needed.
+
+    Attributes:
+        features: Each parsed feature's values. Empty if they are not known.
+        records: The serialized Examples, if the rows came as such.
+    """
+
+    features: Mapping[str, Nested]
+    shape: tuple[int, ...]
+    records: pa.Array | None = None
+
+    def serialize(self) -> Text:
+        if self.records is not None:
+            return Text(self.records, self.shape)
+        return Text(encode_examples(self.features, self.shape[0]), self.shape)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.serialize())
 
 
 class Sparse(NamedTuple):
@@ -108,13 +151,20 @@ class Backend(Protocol):
     def signature(self) -> Signature: ...
 
     def run(self, feeds: Mapping[str, Any], outputs: Collection[str]) -> dict[str, np.ndarray]:
-        """Computes the named outputs. Text is an object array of bytes, or going in a `Text`.
+        """Computes the named outputs. Text outputs are object arrays of bytes.
+
+        A dense input may be anything that `np.asarray` takes, such as `Text` or `Examples`.
 
         Raises:
             GraphError: The call failed, and one of its rows may be the cause. Any other error
                 says that the rows are not to blame.
         """
         ...
+
+
+def is_supported_dtype(dtype: str) -> bool:
+    """Whether a column can hold values of this TensorFlow type."""
+    return dtype.rstrip("0123456789") in ("string", "bool", "int", "uint", "float", "bfloat")
 
 
 def choose_signature(available: Collection[str], name: str | None, model: str) -> str:

@@ -1,4 +1,4 @@
-"""Python values, and their way into and out of Arrow columns.
+"""Converts Python values to and from Arrow columns.
 
 An Arrow column has one type, but a field of JSON or of dicts may hold `1` in one row and `"1"` in
 the next. Such a column is carried as JSON text, so that no value is converted on the way.
@@ -19,6 +19,7 @@ JSON = pa.json_()
 MAX_DEPTH = 64
 TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels"
 CONVERSION_ERRORS = (pa.ArrowException, TypeError, ValueError, OverflowError)
+_BUILT_IN = {str, bytes, int, float, bool, list, type(None)}
 
 
 def to_json(value: Any) -> str:
@@ -63,6 +64,15 @@ def unwrap_b64(value: Any) -> Any:
     return base64.b64decode(text + "=" * (-len(text) % 4), altchars=b"-_", validate=True)
 
 
+def b64_or_none(value: Any) -> bytes | None:
+    """Returns bytes as they are, the bytes of a valid `{"b64": ...}`, and otherwise None."""
+    try:
+        decoded = unwrap_b64(value)
+    except ValueError:
+        return None
+    return decoded if isinstance(decoded, bytes) else None
+
+
 def json_column(values: Sequence[Any]) -> pa.Array:
     """Any values as a column of JSON text."""
     texts = pa.array([None if value is None else to_json(value) for value in values], pa.string())
@@ -71,8 +81,11 @@ def json_column(values: Sequence[Any]) -> pa.Array:
 
 def column_of(values: Sequence[Any]) -> pa.Array:
     """Python values as a column: typed if they are all of one kind, else JSON text."""
-    values = [_native(value) for value in values]
-    kinds = {type(value) for value in values} - {type(None)}
+    kinds = set(map(type, values))
+    if not kinds <= _BUILT_IN:
+        values = [_native(value) for value in values]
+        kinds = set(map(type, values))
+    kinds -= {type(None)}
     if len(kinds) <= 1 and not kinds & {dict, Decimal}:
         try:
             return pa.array(values)
@@ -82,10 +95,13 @@ def column_of(values: Sequence[Any]) -> pa.Array:
 
 
 def _native(value: Any) -> Any:
-    if type(value) in (str, int, float):
+    """Returns a tensor, an array or a Spark ML vector as plain Python values."""
+    if type(value) in _BUILT_IN:
         return value
     if hasattr(value, "numpy"):
         value = value.numpy()
+    elif hasattr(value, "toArray"):
+        value = value.toArray()
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 
@@ -104,7 +120,7 @@ def is_empty(value: Any) -> bool:
 
 
 def shown(value: Any) -> str:
-    """A value, cut short for a message."""
+    """Returns a value's text for a message, shortened to 60 characters."""
     if isinstance(value, bytes):
         value = value[:200].decode(errors="backslashreplace")
     text = repr(value) if isinstance(value, str) else to_json(value)

@@ -11,10 +11,10 @@ from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 from keyed_estimator import _tf_compat
 from keyed_estimator.core.errors import GraphError, ModelError
 from keyed_estimator.core.signature import Signature, Text
+from keyed_estimator.graph.text_feed import TextFeed, text_feed_values
 from keyed_estimator.graph.walk import canonical
 from keyed_estimator.savedmodel import failures
 from keyed_estimator.savedmodel.signatures import tensor_names
-from keyed_estimator.savedmodel.text_feed import TextFeed, text_feed_values
 
 # A dense tensor is one array; a sparse or ragged one is several, in the order of `tensor_names`.
 Parts = Sequence[np.ndarray | Text]
@@ -52,7 +52,9 @@ class SessionLoader:
         try:
             with self._session.graph.as_default(), _tf_compat.no_deprecation_warnings():
                 # Before the model, so that the session takes in the graph only once.
-                self._inlets = [TextFeed() for _ in range(self._inlets_needed(signature_defs))]
+                self._text_feeds = [
+                    TextFeed() for _ in range(self._count_text_feeds(signature_defs))
+                ]
                 tf.compat.v1.saved_model.load(self._session, tags, export_dir, clear_devices=True)
         except BaseException:
             self._session.close()
@@ -75,8 +77,8 @@ class SessionLoader:
         self._callables.clear()
         self._session.close()
 
-    def _inlets_needed(self, signature_defs: Mapping[str, SignatureDef]) -> int:
-        """One for each text input. None beside a GPU, where an input may be placed off the CPU."""
+    def _count_text_feeds(self, signature_defs: Mapping[str, SignatureDef]) -> int:
+        """Returns one for each text input, or 0 with a GPU, where an input may be off the CPU."""
         if any(device.device_type != "CPU" for device in self._session.list_devices()):
             return 0
         inputs = (signature_def.inputs.values() for signature_def in signature_defs.values())
@@ -84,11 +86,11 @@ class SessionLoader:
 
     def _call(self, values: Mapping[str, Any], fetches: tuple[str, ...]) -> list[Any]:
         feeds: dict[str, np.ndarray] = {}
-        connections, inlets = [], iter(self._inlets)
+        connections, text_feeds = [], iter(self._text_feeds)
         for tensor, value in values.items():
-            if isinstance(value, Text) and (inlet := next(inlets, None)):
-                feeds.update(zip(inlet.feeds, text_feed_values(value), strict=True))
-                connections.append((inlet.output, tensor))
+            if isinstance(value, Text) and (text_feed := next(text_feeds, None)):
+                feeds.update(zip(text_feed.feeds, text_feed_values(value), strict=True))
+                connections.append((text_feed.output, tensor))
             else:
                 feeds[tensor] = np.asarray(value)
         route = tuple(feeds), fetches, tuple(connections)

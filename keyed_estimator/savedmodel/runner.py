@@ -14,6 +14,7 @@ from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef, TensorInfo
 from keyed_estimator.core.errors import GraphError, ModelError, UsageError, quoted
 from keyed_estimator.core.signature import (
     Backend,
+    Examples,
     Ragged,
     Signature,
     Sparse,
@@ -124,6 +125,10 @@ class LoadedModel:
         assert self._objects is not None
         return self._run(self._objects, signature, parts, names)
 
+    def runs_in_session(self, signature_name: str | None = None) -> bool:
+        """Whether a session loaded the export, and has not failed to run the named signature."""
+        return self._session is not None and signature_name not in self._beyond_session
+
     def backend(self, signature_name: str | None = None) -> Backend:
         """One signature, behind the interface that a served model has too."""
         return _SignatureBackend(self, self._signature(signature_name))
@@ -154,6 +159,8 @@ class LoadedModel:
         parts: dict[str, Parts] = {}
         for name, value in feeds.items():
             dtypes = self._dtypes[signature.name][name]
+            if isinstance(value, Examples):
+                value = value.serialize()
             if isinstance(value, Ragged):
                 arrays = [value.values, *value.row_splits]
             else:

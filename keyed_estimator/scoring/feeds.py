@@ -1,218 +1,268 @@
 """Turns a batch of rows into the tensors that a signature takes."""
 
 import math
-from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from keyed_estimator.core.arrays import as_objects
+from keyed_estimator.core import arrays
 from keyed_estimator.core.convert import convert
 from keyed_estimator.core.errors import UsageError
-from keyed_estimator.core.example import encode_examples
 from keyed_estimator.core.nested import Nested
-from keyed_estimator.core.rows import SERIALIZED, Rows
-from keyed_estimator.core.signature import Feature, Ragged, Shape, Signature, Sparse, Tensor, Text
+from keyed_estimator.core.no_value import is_nullable, is_padded
+from keyed_estimator.core.rows import Rows
+from keyed_estimator.core.signature import Examples, Feature, Ragged, Sparse, Tensor, Text
+from keyed_estimator.core.warnings import Warn
+from keyed_estimator.scoring.columns import add_nested_fields, stack_columns
+from keyed_estimator.scoring.inputs import unknown_features
+from keyed_estimator.scoring.mapping import ColumnMapping
+from keyed_estimator.scoring.records import parse_records
+from keyed_estimator.scoring.shapes import RowShapes, fit_rows, with_fillers
 
 # The levels of lists that are accepted where a signature does not say how many it takes.
 _MAX_RANK = 8
+# A text is scored alone if it is longer than this, and the batch would be larger than
+# `_MAX_PADDED_BYTES` if a graph padded every row to its length.
+_LONG_TEXT_BYTES, _MAX_PADDED_BYTES = 4 << 10, 32 << 20
 
 
 class Feeds:
-    """A batch, converted for one signature. Rows that do not fit are added to `rows.failures`."""
+    """A batch, converted for one signature. Rows that do not fit are added to `rows.failures`.
 
-    def __init__(self, signature: Signature, rows: Rows) -> None:
-        self._signature = signature
-        self._rows = rows
-        self._inputs: dict[str, Nested] = {}
-        self._features: dict[str, Nested] = {}
-        # For dense inputs: the shapes that rows have, and the one that each row has.
-        self._shapes: dict[str, tuple[list[tuple[int, ...]], np.ndarray]] = {}
-        for name, tensor in signature.inputs.items():
-            if name == signature.example_input:
-                self._inputs[name] = self._examples(name)
+    Attributes:
+        inputs: The values of each of the signature's inputs, but for Examples built from columns.
+        features: The values of each tf.Example feature, where they are known.
+        columns: The values that the rows gave for each raw input and feature, but for keys.
+    """
+
+    def __init__(self, mapping: ColumnMapping, rows: Rows, warn: Warn) -> None:
+        self._mapping, self._signature, self._rows = mapping, mapping.signature, rows
+        self._sources = mapping.inputs.sources(rows.columns)
+        add_nested_fields(rows, self._sources, warn)
+        self.inputs: dict[str, Nested] = {}
+        self.features: dict[str, Nested] = {}
+        self.columns: dict[str, Nested] = {}
+        self._shapes: dict[str, RowShapes] = {}
+        self._unparsed = np.zeros(rows.size, bool)
+        for name, tensor in self._signature.inputs.items():
+            if name == self._signature.example_input:
+                self._read_examples(name)
             else:
-                self._inputs[name] = self._raw(name, tensor)
+                self.inputs[name] = self._read_input(name, tensor)
+        self.columns |= {n: c for n, c in self.features.items() if n not in mapping.echoes}
 
     def groups(self) -> list[np.ndarray]:
-        """The good rows, in groups that can share a call with no padding to change a result."""
-        good = self._rows.failures.others(self._rows.size)
-        traits = [which for shapes, which in self._shapes.values() if len(shapes) > 1]
-        for name, tensor in self._signature.inputs.items():
+        """Returns the good rows, in groups that can share a call without any padding."""
+        traits = [shapes.index for shapes in self._shapes.values() if len(shapes.shapes) > 1]
+        alone = self._unparsed
+        for name, column in self.inputs.items():
+            tensor = self._signature.inputs[name]
+            if tensor.has_default and column.missing.any():
+                traits.append(column.missing)
             if tensor.shape == () and name in self._shapes:  # One value serves a whole call.
-                traits.append(_first_value_codes(self._inputs[name]))
-        if not traits or not good.size:
-            return [good] if good.size else []
-        _, group = np.unique(np.stack(traits, axis=1)[good], axis=0, return_inverse=True)
-        order = np.argsort(group.ravel(), kind="stable")
-        return np.split(good[order], np.flatnonzero(np.diff(group.ravel()[order])) + 1)
+                traits.append(_first_value_codes(column))
+        for column in (self.features or self.inputs).values():
+            if (long := _rows_with_long_text(column)) is not None:
+                alone = alone | long
+        if alone.any():
+            traits.append(np.where(alone, np.arange(self._rows.size), -1))
+        return group_rows(self._rows.failures.others(self._rows.size), traits)
 
     def tensors(self, positions: np.ndarray) -> dict[str, Any]:
-        """The signature's inputs for some rows of one group."""
-        whole = len(positions) == self._rows.size and bool((np.diff(positions) > 0).all())
+        """Returns the signature's inputs for some rows of one group."""
+        is_all = len(positions) == self._rows.size and bool((np.diff(positions) > 0).all())
+
+        def taken(column: Nested) -> Nested:
+            return column if is_all else column.take(positions)
+
         feeds: dict[str, Any] = {}
         for name, tensor in self._signature.inputs.items():
-            column = self._inputs[name] if whole else self._inputs[name].take(positions)
             if name == self._signature.example_input:
-                feeds[name] = _dense(column, len(column), *[1] * (len(tensor.shape or [1]) - 1))
-            elif tensor.layout == "ragged":
-                feeds[name] = Ragged(_flat(column), column.offsets)
-            elif tensor.layout == "sparse":
-                widths = [np.diff(level).max(initial=1) for level in column.offsets]
-                declared = (tensor.shape or [None] * (len(widths) + 1))[1:]
-                shape = [size or width for size, width in zip(declared, widths, strict=True)]
-                feeds[name] = Sparse(
-                    column.indices(), _flat(column), np.array([len(column), *shape], np.int64)
-                )
-            elif tensor.shape == ():
-                feeds[name] = _flat(column)[:1].reshape(())
-            else:
-                shapes, which = self._shapes[name]
-                feeds[name] = _dense(column, len(column), *shapes[which[positions[0]]])
+                shape = (len(positions), *[1] * (len(tensor.shape or [1]) - 1))
+                features = {} if self._unparsed[positions[0]] else self.features
+                records = taken(self.inputs[name]).values if name in self.inputs else None
+                feeds[name] = Examples({n: taken(c) for n, c in features.items()}, shape, records)
+            elif not (tensor.has_default and self.inputs[name].missing[positions[0]]):
+                feeds[name] = self._tensor(name, tensor, taken(self.inputs[name]), positions[0])
         return feeds
 
     def echoes(self, name: str, positions: np.ndarray, echo: np.ndarray) -> bool:
         """Whether an output holds the values that these rows gave for `name`."""
-        column = self._features.get(name) or self._inputs.get(name)
+        column = self.features.get(name) or self.inputs.get(name)
         if column is None:  # The key went in inside a record that was passed on whole.
             dtype = self._signature.outputs[name].dtype
             scratch = Rows(self._rows.size, self._rows.columns)
             column = convert(scratch, name, dtype, rank=None, lists=False)
-        column = column if len(positions) == len(column) else column.take(positions)
+        column = column.take(positions)
         if column.missing.any() or len(column.values) != echo.size:
             # A key of variable length comes back padded, so only its own values are compared.
-            counts = np.where(column.missing, 0, np.diff(column.row_offsets()))
             echo = echo.reshape(len(positions), -1)
-            echo = echo[np.arange(echo.shape[1]) < counts[:, None]]
+            echo = echo[np.arange(echo.shape[1]) < column.counts()[:, None]]
             column = column.take(np.flatnonzero(~column.missing))
         if isinstance(column.values, pa.Array):
-            return echo.dtype == object and pa.array(echo.ravel(), pa.binary()) == column.values
+            given = arrays.decoded(column.values)
+            return echo.dtype == object and pa.array(echo.ravel(), pa.binary()) == given
         return echo.dtype != object and np.array_equal(column.values, echo.ravel(), equal_nan=True)
 
-    def _raw(self, name: str, tensor: Tensor) -> Nested:
+    def _tensor(self, name: str, tensor: Tensor, column: Nested, first_row: int) -> Any:
+        if tensor.layout == "ragged":
+            return _ragged(column, tensor)
+        if tensor.layout == "sparse":
+            widths = [np.diff(level).max(initial=1) for level in column.offsets]
+            declared = (tensor.shape or [None] * (len(widths) + 1))[1:]
+            shape = [size or width for size, width in zip(declared, widths, strict=True)]
+            return Sparse(
+                column.indices(), _flat(column), np.array([len(column), *shape], np.int64)
+            )
+        if tensor.shape == ():
+            return _flat(column)[:1].reshape(())
+        shapes, index = self._shapes[name]
+        dense_shape = (len(column), *shapes[index[first_row]])
+        if isinstance(column.values, pa.Array):
+            return Text(column.values, dense_shape)
+        return column.values.reshape(dense_shape)
+
+    def _read(self, name: str, dtype: str, rank: int | None, *, lists: bool, gaps: bool) -> Nested:
+        sources = self._sources.get(name) or ("",)  # No column has that name, so all are null.
+        if len(sources) > 1:
+            return stack_columns(self._rows, sources, dtype, gaps=gaps)
+        if name in self._mapping.images and _holds_files(self._rows.column(sources[0])):
+            return self._mapping.images[name].decode(self._rows, sources[0])
+        required = (
+            name in self._mapping.inputs.inputs and self._mapping.inputs.inputs[name].required
+        )
+        return convert(
+            self._rows, sources[0], dtype, rank=rank, lists=lists, empty_is_text=required
+        )
+
+    def _read_input(self, name: str, tensor: Tensor) -> Nested:
         row_shape = None if tensor.shape is None else tensor.shape[1:]
         rank = None if row_shape is None else len(row_shape)
         dense = tensor.layout == "dense"
         lists = not dense or (row_shape is not None and any(size != 1 for size in row_shape))
-        column = convert(self._rows, name, tensor.dtype, rank=rank, lists=lists)
+        padded = is_padded(tensor.tensor_name)
+        column = self._read(
+            name, tensor.dtype, rank, lists=lists or padded, gaps=padded or not dense
+        )
+        if name not in (*self._mapping.echoes, self._signature.record_input):
+            self.columns[name] = column
         if dense:
-            self._require(name, column)
-            self._shapes[name] = self._fit(name, column, row_shape)
+            if is_nullable(tensor.tensor_name):
+                column = with_fillers(self._label(name), column, tensor, self._rows.failures)
+            elif not tensor.has_default:
+                self._require(name, column)
+            self._shapes[name] = fit_rows(self._label(name), column, row_shape, self._rows.failures)
             return column
         column = column.deepened(rank or 1)
         if len(column.offsets) > (most := rank or _MAX_RANK):
             message = f"Column {name!r} holds lists nested deeper than the model's {most} levels."
             self._rows.failures.add(range(len(column)), "bad_value", message)
+        else:
+            self._check_list_sizes(name, tensor, column)
         return column
 
-    def _fit(
-        self, name: str, column: Nested, wanted: Shape | None
-    ) -> tuple[list[tuple[int, ...]], np.ndarray]:
-        """The shapes in which rows are fed, and the index of each row's."""
-        failures = self._rows.failures
-        if not column.offsets and (fit := _fitted((), wanted)) is not None:
-            return [fit], np.zeros(len(column), np.int8)
-        shapes, uneven = column.shapes()
-        failures.add(uneven, "bad_value", f"Column {name!r} holds lists of unequal lengths.")
-        if (shapes == shapes[:1]).all():
-            distinct, which = shapes[:1], np.zeros(len(column), np.int64)
-        else:
-            distinct, which = np.unique(shapes, axis=0, return_inverse=True)
-        fitted = []
-        for index, shape in enumerate(distinct.tolist()):
-            if (fit := _fitted(tuple(shape), wanted)) is None:
-                message = (
-                    f"Column {name!r} holds a value of shape {shape}, "
-                    f"but the model takes {list(wanted or ())} for each row."
-                )
-                failures.add(np.flatnonzero(which == index), "bad_value", message)
-            fitted.append(fit or ())
-        return fitted, which.ravel()
+    def _check_list_sizes(self, name: str, tensor: Tensor, column: Nested) -> None:
+        """Fails the rows whose lists do not have a size that a ragged or sparse input declares."""
+        row_of = np.arange(len(column))
+        for size, level in zip((tensor.shape or ())[1:], column.offsets, strict=False):
+            lengths = np.diff(level)
+            if size is not None:
+                wrong = lengths > size if tensor.layout == "sparse" else lengths != size
+                message = f"Column {name!r} holds a list that does not fit the size {size}."
+                self._rows.failures.add(row_of[wrong], "bad_value", message)
+            row_of = row_of.repeat(lengths)
 
-    def _examples(self, input_name: str) -> Nested:
-        rows, features = self._rows, self._signature.features
-        for whole in SERIALIZED, input_name:
-            if whole in rows.columns and not _is_encoded_from_columns(
-                self._signature, rows.columns
-            ):
-                column = convert(rows, whole, "string", rank=0, lists=False)
-                self._require(input_name, column)
-                return column
-        if features is None:
+    def _read_examples(self, name: str) -> None:
+        features = self._signature.features
+        if self._mapping.inputs.has_whole_records(self._sources):
+            records = convert(self._rows, self._sources[name][0], "string", rank=0, lists=False)
+            self.inputs[name] = records
+            self._require(name, records)
+            fit_rows(name, records, (), self._rows.failures)
+            if features and not records.offsets:
+                self.features, self._unparsed = parse_records(self._rows, records, features)
+        elif features is None:
             raise UsageError(unknown_features(self._signature))
-        for name, feature in features.items():
-            self._features[name] = self._feature(name, feature)
-        return Nested(encode_examples(self._features, rows.size), (), np.zeros(rows.size, bool))
+        else:
+            self.features = {n: self._read_feature(n, feature) for n, feature in features.items()}
 
-    def _feature(self, name: str, feature: Feature) -> Nested:
+    def _read_feature(self, name: str, feature: Feature) -> Nested:
         size = None if feature.shape is None else math.prod(feature.shape)
-        column = convert(self._rows, name, feature.dtype, rank=_MAX_RANK, lists=size != 1)
-        counts = np.diff(column.row_offsets())
-        if size is not None:
-            column = Nested(column.values, column.offsets, column.missing | (counts == 0))
+        column = self._read(name, feature.dtype, _MAX_RANK, lists=size != 1, gaps=size is None)
+        if size is None:
+            return column
+        if column.offsets:
+            column = replace(column, missing=column.counts() == 0)
         if feature.required:
             self._require(name, column)
-        if size is not None:
+        if column.offsets or size != 1:
+            counts, label = column.counts(), self._label(name)
             self._rows.failures.add(
                 np.flatnonzero((counts != size) & ~column.missing),
                 "bad_value",
-                lambda row: f"Column {name!r} holds {counts[row]} values; the model takes {size}.",
+                lambda row: f"Column {label!r} holds {counts[row]} values; the model takes {size}.",
             )
         return column
 
     def _require(self, name: str, column: Nested) -> None:
-        message = f"Column {name!r} has no value, and the model has no default for it."
+        message = f"Column {self._label(name)!r} has no value, and the model has no default for it."
         self._rows.failures.add(column.missing.nonzero()[0], "missing_value", message)
 
+    def _label(self, name: str) -> str:
+        """Returns the name by which a message points to an input's column."""
+        sources = self._sources.get(name, ())
+        return sources[0] if len(sources) == 1 and not sources[0].startswith("__") else name
 
-def _is_encoded_from_columns(signature: Signature, columns: Mapping[str, object]) -> bool:
-    """Whether Examples are built from `columns`, as opposed to one of them holding Examples."""
-    return SERIALIZED not in columns and signature.example_input in (signature.features or ())
+
+def group_rows(rows: np.ndarray, traits: list[np.ndarray]) -> list[np.ndarray]:
+    """Divides row positions into groups that are equal in each trait, keeping their order."""
+    if not traits or not rows.size:
+        return [rows] if rows.size else []
+    keys = np.stack([trait[rows] for trait in traits])
+    order = np.lexsort(keys)
+    return np.split(rows[order], np.flatnonzero(np.diff(keys[:, order]).any(axis=0)) + 1)
 
 
-def unknown_features(signature: Signature) -> str:
-    """The message for a tf.Example signature whose graph cannot be seen."""
+def _holds_files(column: pa.Array) -> bool:
     return (
-        f"Signature {signature.name!r} takes tf.Examples, and a server does not tell their "
-        "features' types. Pass --features-from (features_from=) with a local copy of the export."
+        arrays.is_bytes(column.type)
+        or pa.types.is_null(column.type)
+        or (arrays.is_text(column.type) and b'"b64"' in arrays.text_bytes(column))
     )
 
 
-def _fitted(shape: tuple[int, ...], wanted: Shape | None) -> tuple[int, ...] | None:
-    """The shape in which to feed a value, or None if it does not fit.
-
-    Dimensions of size 1 come and go as needed, and a flat list fills a shape that is fully known.
-    """
-    if wanted is None:
-        return shape
-    if len(shape) == len(wanted) and all(
-        w in (None, s) for s, w in zip(shape, wanted, strict=True)
-    ):
-        return shape
-    sizes = [size for size in shape if size != 1]
-    known = tuple(size for size in wanted if size is not None)
-    if len(known) == len(wanted) and len(sizes) <= 1:
-        return known if math.prod(sizes) == math.prod(known) else None
-    slots = [size for size in wanted if size != 1]
-    sizes = [1] * (len(slots) - len(sizes)) + sizes
-    if len(sizes) > len(slots) or any(
-        w not in (None, s) for s, w in zip(sizes, slots, strict=True)
-    ):
-        return None
-    return tuple(1 if size == 1 else sizes.pop(0) for size in wanted)
-
-
-def _dense(column: Nested, *shape: int) -> Text | np.ndarray:
-    values = column.values
-    return Text(values, shape) if isinstance(values, pa.Array) else values.reshape(shape)
+def _ragged(column: Nested, tensor: Tensor) -> Ragged:
+    """Inner axes of a declared size belong to the values, and have no row splits."""
+    values, splits, declared = _flat(column), list(column.offsets), list(tensor.shape or ())
+    inner: list[int] = []
+    while len(splits) > 1 and declared and (size := declared.pop()):
+        inner.insert(0, size)
+        splits.pop()
+    return Ragged(values.reshape(-1, *inner), tuple(splits))
 
 
 def _flat(column: Nested) -> np.ndarray:
-    return as_objects(column.values) if isinstance(column.values, pa.Array) else column.values
+    return (
+        arrays.as_objects(column.values) if isinstance(column.values, pa.Array) else column.values
+    )
 
 
 def _first_value_codes(column: Nested) -> np.ndarray:
-    """A number for each row, equal where the rows' first values are."""
-    codes = np.append(pa.array(column.values).dictionary_encode().indices.to_numpy(), 0)
-    return codes[column.row_offsets()[:-1]]
+    """Returns a number for each row, equal where the rows' first values are."""
+    values = arrays.decoded(pa.array(column.values))
+    return np.append(values.dictionary_encode().indices.to_numpy(), 0)[column.row_offsets()[:-1]]
+
+
+def _rows_with_long_text(column: Nested) -> np.ndarray | None:
+    values = column.values
+    if not isinstance(values, pa.Array) or values.nbytes < _LONG_TEXT_BYTES:
+        return None
+    limit = max(_LONG_TEXT_BYTES, _MAX_PADDED_BYTES // len(column))
+    texts = values.dictionary if isinstance(values, pa.DictionaryArray) else values
+    if (pc.max(pc.binary_length(texts)).as_py() or 0) <= limit:
+        return None
+    long = np.flatnonzero(pc.binary_length(arrays.decoded(values)).to_numpy() > limit)
+    return np.isin(np.arange(len(column)), arrays.owners(column.row_offsets(), long))

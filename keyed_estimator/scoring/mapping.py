@@ -1,181 +1,140 @@
-"""Decides, before any row is read, which columns a signature needs and which come out."""
+"""Maps input columns to a signature's inputs, and lists the output columns."""
 
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass
-from functools import cached_property
-
-import numpy as np
-import pyarrow as pa
+import logging
+from collections.abc import Collection
+from dataclasses import replace
 
 from keyed_estimator.core.errors import UsageError, quoted
-from keyed_estimator.core.keys import as_names
-from keyed_estimator.core.rows import SERIALIZED
-from keyed_estimator.core.signature import Signature, Tensor
-from keyed_estimator.scoring.feeds import unknown_features
+from keyed_estimator.core.signature import Signature
+from keyed_estimator.core.warnings import Warn
+from keyed_estimator.scoring.adapters import SignatureAdapter
+from keyed_estimator.scoring.images import image_inputs
+from keyed_estimator.scoring.inputs import InputColumns
+from keyed_estimator.scoring.labels import read_labels
+from keyed_estimator.scoring.options import ScoringOptions
+from keyed_estimator.scoring.outputs import OutputColumns
 
-Names = str | Iterable[str] | None
+_log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
 class ColumnMapping:
-    """How rows meet a signature.
+    """Everything about a job's columns that can be settled before a row is read.
 
     Attributes:
-        keys, keep: The input columns that are carried to the output as they are.
-        outputs: The model's outputs that are given with them.
-        echoes: The outputs that repeat a carried column. They are checked, not given.
+        signature: The signature as it is scored; see `SignatureAdapter`.
+        options: The options with their defaults filled in, as a job's plan stores them.
+        keys, keep: The input columns that are copied to the output.
+        carried: The keys, then the kept columns.
+        echoes: The outputs that repeat a carried column. They are checked, and not written.
+        wanted: The columns to read.
+        images: The inputs into which a column of encoded images is decoded.
+        scalar_inputs: Whether the model takes one row a call, as scalars.
+        fixed_batch_size: The number of rows that every call must have, if there is one.
+
+    Raises:
+        UsageError: An option does not fit the signature.
     """
 
-    signature: Signature
-    keys: tuple[str, ...]
-    keep: tuple[str, ...]
-    outputs: tuple[str, ...]
-    echoes: tuple[str, ...]
-
-    @classmethod
-    def of(
-        cls, signature: Signature, *, keys: Names = None, keep: Names = None, select: Names = None
-    ) -> "ColumnMapping":
-        """Checks the names. No `keys` means the signature's own, and no `select` every output."""
-        key_names = as_names(keys, "--key") or signature.keys
-        kept = tuple(name for name in as_names(keep, "--keep") if name not in key_names)
-        selected = as_names(select, "--select")
-        carried = key_names + kept
-        if unknown := [n for n in selected if n not in signature.outputs and n not in carried]:
-            raise UsageError(
-                f"--select names {quoted(unknown)}, but the outputs of signature "
-                f"{signature.name!r} are {quoted(sorted(signature.outputs))}."
-            )
-        taken = {*signature.inputs, *(signature.features or ())}
-        echoes = tuple(
+    def __init__(
+        self, signature: Signature, options: ScoringOptions, carries_keys: bool = True
+    ) -> None:
+        self.adapter = SignatureAdapter(signature, options.unbatched)
+        self.signature = signature = self.adapter.signature
+        options = replace(options, labels=read_labels(options.labels))
+        self.keys = (options.keys or signature.keys) if carries_keys else ()
+        self.keep = tuple(name for name in options.keep if name not in self.keys)
+        self.carried = self.keys + self.keep
+        self.inputs = InputColumns(signature, options.feed, self.carried)
+        self.wanted = self.inputs.wanted()
+        self.images = image_inputs(signature, options.pixel_range)
+        self.echoes = tuple(
             name
-            for name in carried
-            if name in signature.keys or (name in taken and name in key_names)
+            for name in self.carried
+            if name in signature.outputs
+            and (name in signature.keys or (name in self.inputs.inputs and name in self.keys))
         )
-        echoes = tuple(name for name in echoes if name in signature.outputs)
-        outputs = tuple(
-            name
-            for name in selected or sorted(signature.outputs)
-            if name in signature.outputs and name not in echoes
+        shapes = [
+            tensor.shape
+            for name, tensor in signature.inputs.items()
+            if name not in signature.keys and not tensor.has_default
+        ]
+        self.scalar_inputs = set(shapes) == {()} and signature.example_input is None
+        self.outputs = OutputColumns(
+            signature, options, self.carried, self.echoes, self.scalar_inputs
         )
-        if clashes := [name for name in carried if name in outputs]:
-            raise UsageError(
-                f"{quoted(clashes)} would name both a column of the input and an output of the "
-                "model. Rename the column, or leave the output out with --select."
-            )
-        mapping = cls(signature, key_names, kept, outputs, echoes)
-        mapping._check_tensors()
-        return mapping
+        self.fixed_batch_size = 1 if self.scalar_inputs or options.unbatched else self._batch_size()
+        select = [
+            n if n == source else f"{n}={source}" for n, source in self.outputs.sources.items()
+        ]
+        self.options = replace(options, keys=self.keys, keep=self.keep, select=tuple(select))
 
-    def unkeyed(self) -> "ColumnMapping":
-        """The same, with the signature's keys as plain outputs, and no column carried."""
-        return ColumnMapping(self.signature, (), (), self.echoes + self.outputs, ())
+    def check_columns(self, present: Collection[str], origin: str = "The input") -> None:
+        """Raises `UsageError` unless these columns, as `wanted` names them, can feed the model."""
+        self.inputs.check(present, origin)
 
-    @property
-    def carried(self) -> tuple[str, ...]:
-        """The keys, then the kept columns."""
-        return self.keys + self.keep
+    def warn_of_absent(
+        self, present: Collection[str], warn: Warn, origin: str = "The input"
+    ) -> None:
+        """Warns of the optional inputs and features that none of these columns feeds."""
+        if absent := self.inputs.absent(present):
+            message = f"{origin} has no column {quoted(absent)}, so the model's default applies."
+            warn(f"absent {absent}", message)
 
-    @property
-    def column_dtypes(self) -> dict[str, str]:
-        """The type in which the model takes each column that it reads."""
-        signature = self.signature
-        return {
-            **{n: t.dtype for n, t in signature.inputs.items() if n != signature.example_input},
-            **{name: feature.dtype for name, feature in (signature.features or {}).items()},
-        }
-
-    @cached_property
-    def is_unbatched(self) -> bool:
-        """Whether the model takes one row a call, as scalars."""
-        inputs = {n: t for n, t in self.signature.inputs.items() if n not in self.signature.keys}
-        scalars = bool(inputs) and all(tensor.shape == () for tensor in inputs.values())
-        return scalars and self.signature.example_input is None
-
-    @cached_property
-    def fixed_batch_size(self) -> int | None:
-        """The number of rows that every call must have, if there is one."""
-        sizes = (t.shape[0] for t in self.signature.inputs.values() if t.shape)
-        return 1 if self.is_unbatched else next(filter(None, sizes), None)
-
-    def row_shape(self, output: str) -> tuple[int | None, ...] | None:
-        """The declared shape of an output for one row."""
-        shape = self.signature.outputs[output].shape
-        if shape is None or (self.is_unbatched and shape[:1] not in ((1,), (None,))):
-            return shape
-        return shape[1:]
-
-    def output_type(self, output: str) -> pa.DataType:
-        """The Arrow type of an output, as far as the signature declares it."""
-        type_ = arrow_type(self.signature.outputs[output].dtype)
-        for size in reversed(self.row_shape(output) or ()):
-            type_ = pa.list_(type_, size or -1)
-        return type_
-
-    def check_columns(self, present: Collection[str], source: str) -> list[str]:
-        """Refuses columns that cannot feed the model. Returns the optional features they lack."""
-        signature = self.signature
-        features = signature.features or {}
-        required = [*self.carried, *(n for n in signature.inputs if n != signature.example_input)]
-        if signature.example_input in present and signature.example_input not in features:
-            features = {}
-        elif signature.example_input and signature.features is None and SERIALIZED not in present:
-            raise UsageError(unknown_features(signature))
-        required += [name for name, feature in features.items() if feature.required]
-        found = quoted(name for name in present if name != SERIALIZED)
-        if missing := [name for name in dict.fromkeys(required) if name not in present]:
-            raise UsageError(
-                f"{source} has no column {quoted(missing)}; the columns found are {found}. "
-                "Columns meet keys and the model's inputs by name."
-            )
-        read = [name for name in features if name not in signature.keys]
-        absent = [name for name in read if name not in present]
-        if absent and absent == read:
-            raise UsageError(
-                f"{source} has none of the model's features, {quoted(read)}; the columns found "
-                f"are {found}. Columns meet features by name."
-            )
-        return absent
-
-    def _check_tensors(self) -> None:
-        signature = self.signature
-        if not signature.inputs:
-            raise UsageError(
-                f"Signature {signature.name!r} has no inputs. Choose another with --signature."
-            )
-        for name, tensor in signature.inputs.items():
-            if not _is_supported(tensor.dtype):
-                raise UsageError(
-                    f"Input {name!r} is {tensor.dtype}, which no column can feed. "
-                    "Choose another signature with --signature."
-                )
-        for name in self.outputs:
-            if problem := self._output_problem(signature.outputs[name]):
-                raise UsageError(
-                    f"Output {name!r} {problem}, so it cannot be given for each row. Choose "
-                    f"among {quoted(sorted(set(signature.outputs) - {name}))} with --select."
-                )
-
-    def _output_problem(self, tensor: Tensor) -> str | None:
-        if tensor.layout != "dense":
-            return f"is {tensor.layout}"
-        if not _is_supported(tensor.dtype):
-            return f"is {tensor.dtype}"
-        if self.is_unbatched or tensor.shape is None:
-            return None
+    def _batch_size(self) -> int | None:
+        """Returns the fixed batch size, and refuses outputs that have no batch axis."""
+        inputs, outputs = self.signature.inputs.values(), self.signature.outputs
+        size = next(
+            (t.shape[0] for t in inputs if t.shape and t.shape[0] and not t.has_default), None
+        )
         # The oldest exports declare no shapes at all, which reads as scalars.
-        undeclared = all(t.shape == () for t in self.signature.inputs.values())
-        if tensor.shape[:1] in ((None,), (self.fixed_batch_size,)) or undeclared:
-            return None
-        return f"has the shape {list(tensor.shape)}, with no batch dimension"
+        if all(tensor.shape == () for tensor in inputs):
+            return size
+        first_axes = {
+            name: shape[:1]
+            for name in self.outputs.fetched
+            if (shape := outputs[name].shape) is not None
+        }
+        if size is None and (1,) in first_axes.values():
+            size = 1
+            if (None,) in first_axes.values():
+                _log.info(
+                    "The model is called one row at a time, because its output %s has one row. "
+                    "To go faster, leave that out with --select.",
+                    quoted(name for name, axis in first_axes.items() if axis == (1,)),
+                )
+        for name, axis in first_axes.items():
+            if axis not in ((None,), (size,)):
+                shape_text = list(outputs[name].shape or ())
+                raise self.outputs.refusal(name, f"has the shape {shape_text}, with no batch axis")
+        return size
 
 
-def arrow_type(dtype: str) -> pa.DataType:
-    """The Arrow type that holds values of a TensorFlow type."""
-    if dtype == "string":
-        return pa.binary()
-    return pa.float32() if dtype == "bfloat16" else pa.from_numpy_dtype(np.dtype(dtype))
+def feed_from_files(signature: Signature, options: ScoringOptions, column: str) -> ScoringOptions:
+    """Returns options under which `column`, which holds each file's bytes, feeds the model.
 
-
-def _is_supported(dtype: str) -> bool:
-    return dtype.rstrip("0123456789") in ("string", "bool", "int", "uint", "float", "bfloat")
+    Raises:
+        UsageError: It is not clear which input takes the files, or that input cannot take them.
+    """
+    mapping = ColumnMapping(signature, replace(options, top=None, labels=None))
+    inputs = mapping.inputs.inputs
+    fed = [name for name in inputs if options.feed.get(name, (name,)) == (column,)]
+    free = [n for n in inputs if n not in options.feed and n not in (*mapping.keys, "path")]
+    names = fed or [name for name in free if inputs[name].required] or free
+    if not fed and len(names) != 1:
+        raise UsageError(
+            f"Say which of the model's inputs {quoted(inputs)} takes the files, "
+            f"with --feed INPUT={column}."
+        )
+    for name in names:
+        if inputs[name].dtype == "string" or name in mapping.images:
+            continue
+        if name in image_inputs(mapping.signature, (0, 1), required=False):
+            raise UsageError(
+                f"Input {name!r} takes pixels as floats, and a graph does not tell their range. "
+                "Pass the range that the model was trained on: --pixel-range 0,1 or 0,255 or -1,1."
+            )
+        raise UsageError(
+            f"Input {name!r} takes neither bytes nor images, so files cannot feed it. If it takes "
+            "one image with no batch axis, pass --unbatched."
+        )
+    return replace(options, feed={**options.feed, **dict.fromkeys(names, (column,))})

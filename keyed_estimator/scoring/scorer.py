@@ -3,6 +3,8 @@
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,13 +12,29 @@ import pyarrow.compute as pc
 
 from keyed_estimator.core import arrays
 from keyed_estimator.core.errors import GraphError, ModelError, UsageError
+from keyed_estimator.core.locks import ForkSafeLock
 from keyed_estimator.core.rows import Columns, Rows
-from keyed_estimator.core.signature import Backend
+from keyed_estimator.core.signature import Ragged, Sparse
 from keyed_estimator.core.values import JSON, is_empty, values_of
+from keyed_estimator.core.warnings import Warn, Warnings, ignore_warning
+from keyed_estimator.scoring.batch_size import BatchSizer
 from keyed_estimator.scoring.feeds import Feeds
-from keyed_estimator.scoring.mapping import ColumnMapping, arrow_type
+from keyed_estimator.scoring.findings import FeatureHealth, Findings
+from keyed_estimator.scoring.health import HealthCounter, count_rows_not_finite
+from keyed_estimator.scoring.mapping import ColumnMapping
+from keyed_estimator.scoring.outputs import count_rows
+from keyed_estimator.scoring.row_check import RowCheck
+from keyed_estimator.scoring.traits import RowTraits
 
+if TYPE_CHECKING:
+    from keyed_estimator.scoring.spec import OpenBackend
+
+# The positions of a call's rows in their batch, and the model's outputs for them.
 _Result = tuple[np.ndarray, Columns]
+
+
+class _OneRowOnlyError(ModelError):
+    """The model gave one result for several rows."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +44,7 @@ class Scored:
     Attributes:
         start: The position of the batch's first row among those given to the scorer.
         good: The rows with a prediction, in rising order.
-        outputs: The model's outputs for those rows. Empty if there are none.
+        outputs: The output columns for those rows, with text as binary. Empty if there are none.
     """
 
     start: int
@@ -36,30 +54,46 @@ class Scored:
 
 
 class Scorer:
-    """Runs one signature on rows.
-
-    Args:
-        batch_size: Rows a call. None adapts it to the size of the rows and the model's speed.
-        check: Called before each call of the model. It may raise to stop the work.
-    """
+    """Runs one signature on rows. `ScoringSpec.open` makes one. Threads may share it."""
 
     def __init__(
         self,
-        backend: Backend,
+        backend: "OpenBackend",
         mapping: ColumnMapping,
         *,
-        batch_size: int | None = None,
         check: Callable[[], None] = lambda: None,
+        warn: Warn | None = None,
     ) -> None:
-        self.mapping = mapping
-        self._backend = backend
-        self._sizer = BatchSizer(batch_size)
+        self.backend, self.mapping, self.warn = backend, mapping, warn or Warnings().add
         self._check = check
+        self._sizer = BatchSizer(mapping.options.batch_size)
+        self._row_check = RowCheck(enabled=not mapping.options.skip_row_check)
+        self._vocabularies = backend.vocabularies()
+        self._rows_per_call = mapping.fixed_batch_size
+        self._findings = Findings()
+        self._counting = ForkSafeLock()
 
     @property
     def batch_size(self) -> int:
-        """The rows that are best gathered before the next call of `score`."""
+        """The number of rows that are best gathered before the next call of `score`."""
         return self._sizer.size
+
+    @cached_property
+    def undeclared_types(self) -> dict[str, pa.DataType]:
+        """The types of the columns whose rank is not declared, learnt from a made-up row.
+
+        If the model refuses that row, they are left out.
+        """
+        names = self.mapping.outputs.undeclared()
+        if not names:
+            return {}
+        rows = self.mapping.inputs.made_up_row()
+        try:
+            feeds = Feeds(self.mapping, rows, ignore_warning)
+            results = None if rows.failures else self._call(feeds, np.zeros(1, np.int64))
+        except (ModelError, UsageError):
+            results = None
+        return {n: results[self.mapping.outputs.sources[n]].type for n in names} if results else {}
 
     def score(self, rows: Rows) -> Iterator[Scored]:
         """Scores the rows in order, a batch at a time.
@@ -69,106 +103,145 @@ class Scorer:
         """
         start = 0
         row_bytes = sum(column.nbytes for column in rows.columns.values()) / max(rows.size, 1)
+        row_bytes += sum(image.row_bytes for image in self.mapping.images.values())
         while start < rows.size:
             stop = start + self._sizer.next(rows.size - start, row_bytes)
             began = time.perf_counter()
-            scored = self._score_batch(start, rows.slice(start, stop))
-            output_bytes = sum(column.nbytes for column in scored.outputs.values())
+            batch = rows.slice(start, stop)
+            good, results = self._score_batch(batch)
+            outputs = self.mapping.outputs.shape(results) if good.size else {}
+            self._count_outputs(outputs)
+            output_bytes = sum(column.nbytes for column in results.values())
             self._sizer.observe(stop - start, time.perf_counter() - began, output_bytes)
-            yield scored
+            yield Scored(start, batch, good, outputs)
             start = stop
 
-    def _score_batch(self, start: int, rows: Rows) -> Scored:
+    def take_findings(self) -> Findings:
+        """Returns the findings for the rows that were scored since the last call."""
+        with self._counting:
+            findings, self._findings = self._findings, Findings()
+        findings.row_check = self._row_check.take_result()
+        findings.optimizations = set(self.backend.optimizations())
+        return findings
+
+    def warn_of_findings(self) -> None:
+        """Warns of what looks wrong in all the rows so far. A file job does so at its end."""
+        with self._counting:
+            warnings = self._findings.warnings()
+        for kind, message in warnings.items():
+            self.warn(kind, message)
+
+    def close(self) -> None:
+        """Frees the model or the connection."""
+        self.backend.close()
+
+    def _score_batch(self, rows: Rows) -> _Result:
         for key in self.mapping.keys:
             message = f"The key {key!r} is empty."
             rows.failures.add(_empty_rows(rows.column(key)), "missing_key", message)
-        feeds = Feeds(self.mapping.signature, rows)
-        results: list[_Result] = []
-        for group in feeds.groups():
-            step = self.mapping.fixed_batch_size or len(group)
-            for first in range(0, len(group), step):
-                results += self._run_or_halve(feeds, group[first : first + step], rows)
-        return Scored(start, rows, *_merged(results))
+        feeds = Feeds(self.mapping, rows, self.warn)
+        traits = RowTraits(feeds.columns)
+        results = [
+            r for group in feeds.groups() for r in self._run_group(feeds, traits, group, rows)
+        ]
+        self._count_health(feeds, rows)
+        for kind, message in Findings(row_check=self._row_check.result).model_warnings().items():
+            self.warn(kind, message)
+        return _merged(results)
 
-    def _run_or_halve(self, feeds: Feeds, positions: np.ndarray, rows: Rows) -> list[_Result]:
+    def _run_group(
+        self, feeds: Feeds, traits: RowTraits, group: np.ndarray, rows: Rows
+    ) -> Iterator[_Result]:
+        """Scores a group of rows, dividing it as the model's errors and the row check demand."""
+        call = partial(self._call, feeds)
+        # The pieces that remain, last first. A flag says that the previous piece was the other
+        # half of a call that failed.
+        pending, last_passed = [(group, False)], False
+        while pending:
+            positions, is_second_half = pending.pop()
+            pieces = self._split(traits, positions)
+            if len(pieces) > 1:
+                pending += [(piece, False) for piece in reversed(pieces)]
+                continue
+            # If the first half passed, this one holds the bad row, and calling it tells nothing.
+            if not (is_second_half and last_passed and len(positions) > 1):
+                try:
+                    results = call(positions)
+                except GraphError as error:
+                    if len(positions) == 1:
+                        rows.failures.add(positions, "model_error", str(error))
+                except _OneRowOnlyError:
+                    self._rows_per_call = 1
+                    pending.append((positions, False))
+                    continue
+                else:
+                    if self._row_check.accepts(traits, positions, results, call):
+                        yield positions, results
+                    else:
+                        pending.append((positions, False))
+                    last_passed = not is_second_half
+                    continue
+            last_passed = False
+            if (half := len(positions) // 2) > 0:
+                pending += [(positions[half:], True), (positions[:half], False)]
+
+    def _split(self, traits: RowTraits, positions: np.ndarray) -> list[np.ndarray]:
+        pieces = self._row_check.split(traits, positions)
+        if len(pieces) == 1 and (step := self._rows_per_call):
+            return [positions[first : first + step] for first in range(0, len(positions), step)]
+        return pieces
+
+    def _call(self, feeds: Feeds, positions: np.ndarray) -> Columns:
+        """Calls the model once, and checks that its results can be matched to the rows."""
         self._check()
-        try:
-            return [(positions, self._run(feeds, positions))]
-        except GraphError as error:
-            if len(positions) == 1:
-                rows.failures.add(positions, "model_error", str(error))
-                return []
-        halves = np.array_split(positions, 2)
-        return [result for half in halves for result in self._run_or_halve(feeds, half, rows)]
-
-    def _run(self, feeds: Feeds, positions: np.ndarray) -> Columns:
         mapping, count = self.mapping, len(positions)
-        fed = np.resize(positions, mapping.fixed_batch_size or count)  # Pads with repeats.
-        results = self._backend.run(feeds.tensors(fed), mapping.outputs + mapping.echoes)
+        padded = mapping.fixed_batch_size and mapping.fixed_batch_size > count
+        fed = np.resize(positions, mapping.fixed_batch_size or count) if padded else positions
+        names = tuple(dict.fromkeys(mapping.outputs.fetched + mapping.echoes))
+        results = self.backend.run(mapping.adapter.to_exported(feeds.tensors(fed)), names)
         columns = {}
-        for name in mapping.outputs + mapping.echoes:
-            result = np.asarray(results[name], object if isinstance(results[name], bytes) else None)
-            if mapping.is_unbatched and result.shape[:1] != (1,):
-                result = result[np.newaxis]
-            if result.shape[:1] != (len(fed),):
-                raise ModelError(
-                    f"The model was given {len(fed)} rows, but its output {name!r} has the shape "
-                    f"{list(result.shape)}, so it cannot be matched to keys. If that output is "
-                    "not one for each row, leave it out with --select."
-                )
-            if name in mapping.outputs:
-                columns[name] = self._column(name, result[:count])
-            elif not feeds.echoes(name, positions, result[:count]):
+        for name in names:
+            result = self._with_one_result_a_row(name, results[name], len(fed))
+            if name in mapping.outputs.fetched:
+                columns[name] = mapping.outputs.to_arrow(name, result)[:count]
+            if name in mapping.echoes and not feeds.echoes(name, positions, result[:count]):
                 raise ModelError(
                     f"The model's output {name!r} is not the key that it was given, so it "
                     "reorders or changes rows. No prediction of this batch can be trusted."
                 )
         return columns
 
-    def _column(self, name: str, result: np.ndarray) -> pa.Array:
-        """An output in Arrow. Only dimensions that the signature declares are of fixed size."""
-        dtype = self.mapping.signature.outputs[name].dtype
-        flat = result.astype(np.float32).ravel() if dtype == "bfloat16" else result.ravel()
-        column = pa.array(flat, arrow_type(dtype))
-        declared = self.mapping.row_shape(name) or ()
-        for axis in range(result.ndim - 1, 0, -1):
-            size = result.shape[axis]
-            if size and declared[axis - 1 : axis] == (size,):
-                column = pa.FixedSizeListArray.from_arrays(column, size)
-            else:
-                offsets = np.arange(np.prod(result.shape[:axis]) + 1, dtype=np.int32) * size
-                column = pa.ListArray.from_arrays(offsets, column)
-        return column
+    def _with_one_result_a_row(self, name: str, result: Any, rows: int) -> Any:
+        result = self.mapping.adapter.from_exported(name, result)
+        if (count := count_rows(result)) == rows:
+            return result
+        is_undeclared = self.mapping.signature.outputs[name].shape is None
+        is_dense = not isinstance(result, Ragged | Sparse)
+        if rows == 1 and is_dense and (self.mapping.scalar_inputs or is_undeclared):
+            return result[np.newaxis]
+        if count == 1 and not self.mapping.fixed_batch_size:
+            raise _OneRowOnlyError(
+                f"The model's output {name!r} has one row, whatever it is given."
+            )
+        shape = f"the shape {list(result.shape)}" if is_dense else f"{count} rows"
+        raise ModelError(
+            f"The model was given {rows} rows, but its output {name!r} has {shape}, so it cannot "
+            "be matched to keys. If that output is not one for each row, leave it out with "
+            "--select. If the model takes one example with no batch axis, pass --unbatched."
+        )
 
+    def _count_health(self, feeds: Feeds, rows: Rows) -> None:
+        counter = HealthCounter(rows.size, rows.failures)
+        counts = {n: counter.count(c, self._vocabularies.get(n)) for n, c in feeds.columns.items()}
+        with self._counting:
+            for name, health in counts.items():
+                self._findings.health.setdefault(name, FeatureHealth()).add(health)
 
-class BatchSizer:
-    """Chooses batch sizes: as large as pays, within a second's work and a bound on memory."""
-
-    FIRST, MOST = 128, 32768
-    SECONDS, BYTES = 1.0, 16 << 20
-
-    def __init__(self, fixed: int | None) -> None:
-        if fixed is not None and fixed < 1:
-            raise UsageError(f"--batch-size must be at least 1, but is {fixed}.")
-        self._fixed = fixed
-        self.size = fixed or self.FIRST
-
-    def next(self, remaining: int, row_bytes: float) -> int:
-        """The size of the next batch. Rows are shared out evenly, so that none is left small."""
-        if self._fixed:
-            return min(self._fixed, remaining)
-        size = max(1, min(self.size, int(self.BYTES / max(row_bytes, 1))))
-        return -(-remaining // -(-remaining // size))
-
-    def observe(self, rows: int, seconds: float, output_bytes: int) -> None:
-        """Learns from a batch that was scored."""
-        if self._fixed:
-            return
-        room = min(self.SECONDS / max(seconds, 1e-9), self.BYTES / max(output_bytes, 1))
-        if room < 1:
-            self.size = max(1, int(rows * room))
-        else:
-            self.size = max(self.size, min(int(rows * min(room, 8)), self.MOST))
+    def _count_outputs(self, outputs: Columns) -> None:
+        for name, column in outputs.items():
+            if count := count_rows_not_finite(column):
+                with self._counting:
+                    self._findings.nan_outputs[name] += count
 
 
 def _empty_rows(key: pa.Array) -> np.ndarray:

@@ -47,7 +47,7 @@ def converted(values, dtype, mark=DecimalMark.USUALLY_POINT):
     ],
 )
 def test_number_is_read_by_the_files_decimal_mark(text, point, comma, usually_point, unknown):
-    found = [converted([text], "float32", mark)[0] for mark in DecimalMark]
+    found = [converted([text], "float32", mark)[0] for mark in list(DecimalMark)[2:]]
     assert found == [point, comma, usually_point, unknown]
 
 

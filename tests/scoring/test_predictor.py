@@ -4,7 +4,7 @@ import pyarrow as pa
 import pytest
 
 from keyed_estimator import BadRowsError, Predictor, UsageError
-from keyed_estimator.scoring.scorer import BatchSizer
+from keyed_estimator.scoring.batch_size import BatchSizer
 
 ROWS = [{"id": "b", "x": 5.0, "other": 0}, {"id": "a", "x": 1.0, "other": 0}]
 PREDICTIONS = [{"id": "b", "y": 10.0}, {"id": "a", "y": 2.0}]

@@ -58,7 +58,7 @@ def test_mistakes_are_refused_while_the_pipeline_is_built(doubler):
     from apache_beam.runners.dask.dask_runner import DaskRunner
 
     with pytest.raises(UsageError, match="keys="):
-        PredictWithKeys(doubler)
+        _ = beam.Pipeline("FnApiRunner") | beam.Create(ROWS) | PredictWithKeys(doubler)
     with pytest.raises(UsageError, match="'serving_default'"):
         SavedModelHandler(doubler, signature="other")
     with pytest.raises(UsageError, match="DaskRunner mixes"):

@@ -7,7 +7,7 @@ bytes go in as one string, which an op beside the model cuts up.
 import numpy as np
 import tensorflow as tf
 
-from keyed_estimator.core.arrays import text_bytes, text_offsets
+from keyed_estimator.core.arrays import decoded, text_bytes, text_offsets
 from keyed_estimator.core.signature import Text
 
 
@@ -28,7 +28,8 @@ class TextFeed:
 
 
 def text_feed_values(text: Text) -> list[np.ndarray]:
-    """What to feed an inlet, for its output to be `text`."""
-    data, offsets = text_bytes(text.values), text_offsets(text.values)
+    """Returns the arrays to feed a `TextFeed`, so that its output is `text`."""
+    values = decoded(text.values)
+    data, offsets = text_bytes(values), text_offsets(values)
     shape = np.array(text.shape, np.int32)
     return [np.array(data, object), offsets[:-1] - offsets[0], np.diff(offsets), shape]

@@ -1,0 +1,59 @@
+"""`PredictWithKeys` for Beam YAML. A pipeline names it in a provider of the type `python`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import apache_beam as beam
+from apache_beam.typehints.row_type import RowTypeConstraint
+from apache_beam.yaml.yaml_utils import SafeLineLoader
+
+from keyed_estimator.beam import transform
+from keyed_estimator.beam.schemas import schema_fields
+from keyed_estimator.core.errors import BadRowsError, UsageError
+
+
+class PredictWithKeys(beam.PTransform):
+    """Gives each row's keys, kept columns and outputs as a row with a schema.
+
+    Args:
+        model: A SavedModel, a folder of versions, a trainer's folder, or a served model's URL.
+        error_handling: `{output: NAME}` sends failed rows to that output, each with its `element`,
+            `code` and `msg`. Without it a bad row fails the pipeline, as elsewhere in Beam YAML.
+        options: Those of `keyed_estimator.PredictWithKeys`, such as `keys` and `select`.
+    """
+
+    def __init__(
+        self, model: str, *, error_handling: Mapping[str, Any] | None = None, **options: Any
+    ) -> None:
+        super().__init__()
+        handling = SafeLineLoader.strip_metadata(error_handling)
+        if handling is not None and set(handling) != {"output"}:
+            raise UsageError(f"error_handling takes only `output: NAME`, but got {handling!r}.")
+        self._error_output = handling and handling["output"]
+        options = {"as_rows": True} | SafeLineLoader.strip_metadata(options)
+        self._predict = transform.PredictWithKeys(model, **options)
+
+    def expand(self, rows: Any) -> Any:
+        scored = rows | "Predict" >> self._predict
+        if not self._error_output:
+            _ = scored.errors | "FailOnError" >> beam.Map(_fail)
+            return scored.predictions
+        has_schema = schema_fields(rows.element_type) is not None
+        error_type = RowTypeConstraint.from_fields(
+            [("element", rows.element_type), ("code", str), ("msg", str)]
+        )
+        errors = scored.errors | beam.Map(_error_row, has_schema).with_output_types(error_type)
+        return {"good": scored.predictions, self._error_output: errors}
+
+
+def _error_row(error: dict[str, Any], has_schema: bool) -> Any:
+    element = beam.Row(**error["row"]) if has_schema else error["row"]
+    return beam.Row(element=element, code=error["code"], msg=error["message"])
+
+
+def _fail(error: dict[str, Any]) -> None:
+    raise BadRowsError(
+        f"The row with the key {error['key']!r} failed: {error['message']} "
+        "To set such rows aside, add error_handling to the transform's config.",
+        [error],
+    )

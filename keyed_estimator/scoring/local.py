@@ -1,0 +1,95 @@
+"""The backend for a SavedModel that is loaded in this process, from any store."""
+
+import collections
+import os
+import weakref
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from keyed_estimator import storage
+from keyed_estimator.core.errors import ModelError, UsageError
+from keyed_estimator.core.locks import ForkSafeLock
+from keyed_estimator.core.options import options_of
+from keyed_estimator.core.signature import Signature, choose_signature
+from keyed_estimator.core.vocabulary import Vocabulary
+from keyed_estimator.savedmodel.locate import find_model, fingerprint
+from keyed_estimator.scoring.spec import ScoringSpec
+
+if TYPE_CHECKING:
+    from keyed_estimator.savedmodel.runner import LoadedModel
+
+# The models that this process has loaded, and how many open backends use each.
+_models: "weakref.WeakValueDictionary[tuple[Any, ...], LoadedModel]" = weakref.WeakValueDictionary()
+_users: "weakref.WeakKeyDictionary[LoadedModel, int]" = weakref.WeakKeyDictionary()
+# The newest are kept even if their users were dropped unclosed, as an engine's tasks are.
+_newest: "collections.deque[LoadedModel]" = collections.deque(maxlen=2)
+_loading = ForkSafeLock()
+
+
+def pin(spec: ScoringSpec) -> ScoringSpec:
+    for option in options_of(spec.connection):
+        if getattr(spec.connection, option.name) is not None:
+            raise UsageError(
+                f"{option.flag} is for a served model, but {spec.model} is a folder. Drop it."
+            )
+    export = find_model(storage.absolute(spec.model))
+    return replace(spec, model=export, fingerprint=fingerprint(export))
+
+
+def read_signature(spec: ScoringSpec) -> Signature:
+    from keyed_estimator.savedmodel.signatures import read_signatures
+
+    export = spec.model if spec.fingerprint else pin(spec).model
+    signatures = read_signatures(storage.local_copy(export), spec.options.tags or None)
+    return signatures[choose_signature(signatures, spec.options.signature, export)]
+
+
+def open_backend(
+    spec: ScoringSpec, threads: int | None, check: Callable[[], None]
+) -> "LocalBackend":
+    from keyed_estimator.savedmodel.runner import LoadedModel
+
+    is_pinned, spec = bool(spec.fingerprint), spec if spec.fingerprint else pin(spec)
+    identity = spec.model, spec.fingerprint, spec.options.tags, threads, os.getpid()
+    with _loading:
+        if (model := _models.get(identity)) is None:
+            if is_pinned and fingerprint(spec.model) != spec.fingerprint:
+                raise ModelError(
+                    f"{spec.model} is not the export that it was when the work began. "
+                    "Export each version to a folder of its own, and start again."
+                )
+            tags = spec.options.tags or None
+            model = LoadedModel(storage.local_copy(spec.model), tags=tags, threads=threads)
+            _models[identity] = model
+            _newest.append(model)
+        return LocalBackend(model, identity, spec)
+
+
+class LocalBackend:
+    """One signature of a loaded model, which it shares with the other backends of that export."""
+
+    def __init__(self, model: "LoadedModel", identity: tuple[Any, ...], spec: ScoringSpec) -> None:
+        name = choose_signature(model.signatures, spec.options.signature, spec.model)
+        self.signature = model.signatures[name]
+        self._model, self._identity, self._is_closed = model, identity, False
+        _users[model] = _users.get(model, 0) + 1
+
+    def run(self, feeds: Mapping[str, Any], outputs: Collection[str]) -> dict[str, np.ndarray]:
+        return self._model.run(self.signature.name, feeds, outputs)
+
+    def vocabularies(self) -> Mapping[str, Vocabulary]:
+        return {}
+
+    def optimizations(self) -> Collection[str]:
+        return ()
+
+    def close(self) -> None:
+        with _loading:
+            was_closed, self._is_closed = self._is_closed, True
+            _users[self._model] -= not was_closed
+            if not (was_closed or _users[self._model]):
+                del _models[self._identity]
+                self._model.close()

@@ -1,0 +1,39 @@
+"""Reads the features of rows that come as whole tf.Examples."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pyarrow as pa
+
+from keyed_estimator.core import arrays
+from keyed_estimator.core.nested import Nested
+from keyed_estimator.core.rows import Rows
+from keyed_estimator.core.signature import Feature
+
+
+def parse_records(
+    rows: Rows, records: Nested, features: Mapping[str, Feature]
+) -> tuple[dict[str, Nested], np.ndarray]:
+    """Returns each feature's values, and a mask of the records that could not be parsed.
+
+    Those have another record's values in their place. They go to the model as they are, so that
+    its own parser gives the reason.
+    """
+    from keyed_estimator.graph.examples import parse_examples
+
+    def refused(positions: np.ndarray) -> list[int]:
+        if not positions.size or parse_examples(serialized.take(positions), features) is not None:
+            return []
+        if len(positions) == 1:
+            return positions.tolist()
+        return [row for half in np.array_split(positions, 2) for row in refused(half)]
+
+    serialized: pa.Array = arrays.decoded(records.values)
+    unparsed = np.zeros(rows.size, bool)
+    if (parsed := parse_examples(serialized, features)) is not None:
+        return parsed, unparsed
+    unparsed[[*rows.failures, *refused(rows.failures.others(rows.size))]] = True
+    if unparsed.all():
+        return {}, unparsed
+    stand_ins = np.where(unparsed, unparsed.argmin(), np.arange(rows.size))
+    return parse_examples(serialized.take(stand_ins), features) or {}, unparsed

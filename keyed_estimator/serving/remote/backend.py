@@ -1,0 +1,89 @@
+"""The scoring backend for a model on TensorFlow Serving or the embedded server."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+
+from keyed_estimator import storage
+from keyed_estimator.core.signature import Signature
+from keyed_estimator.core.vocabulary import Vocabulary
+from keyed_estimator.scoring.options import ScoringOptions
+from keyed_estimator.scoring.spec import ScoringSpec
+from keyed_estimator.serving.remote.model import RemoteModel
+
+# Long enough for a server to restart and load a large model.
+_JOB_RETRY_SECONDS = 300.0
+
+
+def pin(spec: ScoringSpec) -> ScoringSpec:
+    connection = spec.connection
+    if connection.features_from is not None:
+        connection = replace(connection, features_from=storage.absolute(connection.features_from))
+    # A server that is down before the work starts is most likely a wrong address.
+    with _connect(replace(spec, connection=replace(connection, retry_for=None))) as model:
+        if connection.retry_for is None:
+            connection = replace(connection, retry_for=_JOB_RETRY_SECONDS)
+        return replace(spec, model=model.pinned_url, connection=connection)
+
+
+def read_signature(spec: ScoringSpec) -> Signature:
+    backend = open_backend(spec, None, lambda: None)
+    backend.close()
+    return backend.signature
+
+
+def open_backend(
+    spec: ScoringSpec, threads: int | None, check: Callable[[], None]
+) -> "RemoteBackend":
+    def should_stop() -> bool:
+        check()
+        return False
+
+    return RemoteBackend.connect(spec, should_stop)
+
+
+class RemoteBackend:
+    """One version of a served model, with what `features_from` tells of its graph."""
+
+    def __init__(self, model: RemoteModel, spec: ScoringSpec) -> None:
+        self.model, self.signature = model, model.signature
+        self._spec = spec
+        self._export = None
+        if spec.connection.features_from is not None:
+            options = ScoringOptions(signature=model.signature.name)
+            self._export = ScoringSpec(storage.absolute(spec.connection.features_from), options)
+            local = self._export.read_signature()
+            self.signature = replace(
+                model.signature, record_input=local.record_input, composites=local.composites
+            )
+
+    @classmethod
+    def connect(cls, spec: ScoringSpec, stop: Callable[[], bool] | None) -> Self:
+        return cls(_connect(spec, stop).pinned(), spec)
+
+    def refreshed(self) -> Self:
+        """Returns a backend for the version that is served now, or itself if nothing changed."""
+        model = self.model.pinned(refresh=True)
+        if (model.version, model.signature) == (self.model.version, self.model.signature):
+            return self
+        return type(self)(model, self._spec)
+
+    def run(self, feeds: Mapping[str, Any], outputs: Collection[str]) -> dict[str, np.ndarray]:
+        return self.model.run(feeds, outputs)
+
+    def vocabularies(self) -> Mapping[str, Vocabulary]:
+        return {}
+
+    def optimizations(self) -> Collection[str]:
+        return ()
+
+    def close(self) -> None:
+        self.model.close()
+
+
+def _connect(spec: ScoringSpec, stop: Callable[[], bool] | None = None) -> RemoteModel:
+    given = {name: value for name, value in vars(spec.connection).items() if value is not None}
+    given["headers"] = spec.connection.expanded_headers()
+    return RemoteModel(spec.model, signature=spec.options.signature, stop=stop, **given)
