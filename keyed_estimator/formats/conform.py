@@ -1,4 +1,4 @@
-"""Prepares a column for a writer: bytes as text or base64, and one type for typed formats."""
+"""Converts columns for the writers: bytes to text or base64, and mixed values to one type."""
 
 import base64
 import contextlib
@@ -16,16 +16,18 @@ from keyed_estimator.core.values import (
     JSON,
     from_json,
     is_encodable,
+    json_column,
     to_json,
     unwrap_b64,
     values_of,
 )
 
+# The converted values, and the positions of those that could not be converted.
 Converted = tuple[pa.Array, np.ndarray]
 
 
 def as_written(value: Any, binary: bool) -> Any:
-    """One value as bytes if its column is `binary`, else as text where it can be."""
+    """Returns one value as bytes if its column is `binary`, and else as text if it is UTF-8."""
     with contextlib.suppress(ValueError):
         value = unwrap_b64(value)
     if binary:
@@ -34,7 +36,7 @@ def as_written(value: Any, binary: bool) -> Any:
 
 
 def as_base64(values: pa.Array) -> Converted:
-    """Text and bytes as base64. Other values stay as they are."""
+    """Encodes text and bytes in base64. Other values stay as they are."""
     if not (arrays.is_text(values.type) or arrays.is_bytes(values.type)):
         return values, NONE
     raw = values.cast(pa.binary()).to_pylist()
@@ -42,7 +44,7 @@ def as_base64(values: pa.Array) -> Converted:
 
 
 def as_b64_objects(values: pa.Array) -> Converted:
-    """Text and bytes as `{"b64": ...}`. Other values stay as they are."""
+    """Encodes text and bytes as `{"b64": ...}`. Other values stay as they are."""
     encoded, _ = as_base64(values)
     if encoded is values:
         return values, NONE
@@ -50,7 +52,7 @@ def as_b64_objects(values: pa.Array) -> Converted:
 
 
 def as_printable(values: pa.Array) -> Converted:
-    """Values of the types that polars prints faithfully. Any other type becomes its usual text."""
+    """Keeps the types that polars prints exactly, and converts any other to its usual text."""
     values = arrays.plain(values)
     type_, types = values.type, pa.types
     if types.is_float16(type_):
@@ -68,7 +70,7 @@ def as_printable(values: pa.Array) -> Converted:
 
 
 def cell_texts(values: list[Any]) -> pa.Array:
-    """Each value as the text of a cell: text as it is, and anything else in JSON."""
+    """Returns each value as the text of a cell: text as it is, and anything else in JSON."""
 
     def text(value: Any) -> str:
         if not isinstance(value, str) and (json := to_json(value)).startswith('"'):
@@ -78,12 +80,46 @@ def cell_texts(values: list[Any]) -> pa.Array:
     return pa.array([None if value is None else text(value) for value in values], pa.string())
 
 
+def maps_as_json(column: pa.Array) -> pa.Array:
+    """Converts a column that holds maps, at any depth, to JSON text in which they are objects."""
+    return json_column(python_values(column)) if _holds_map(column.type) else column
+
+
+def python_values(column: pa.Array) -> list[Any]:
+    """Returns a column's values in Python, with maps as dicts."""
+    if not _holds_map(column.type):
+        return values_of(column)
+
+    def with_text(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {with_text(key): with_text(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [with_text(item) for item in value]
+        return arrays.text_or_bytes(value) if isinstance(value, bytes) else value
+
+    return with_text(column.to_pylist(maps_as_pydicts="lossy"))
+
+
+def _holds_map(type_: pa.DataType) -> bool:
+    children = (type_.field(index).type for index in range(type_.num_fields))
+    return pa.types.is_map(type_) or any(map(_holds_map, children))
+
+
+def without_json(type_: pa.DataType) -> pa.DataType:
+    """Returns a result of `stored_type` with text in place of `JSON`."""
+    if arrays.is_list(type_):
+        return pa.list_(without_json(type_.value_type), getattr(type_, "list_size", -1))
+    return pa.string() if type_ == JSON else type_
+
+
 def stored_type(declared: pa.DataType, binary: bool, text: bool) -> pa.DataType:
-    """The type in which a typed format stores a column.
+    """Returns the type in which Parquet or TFRecord stores a column.
+
+    `JSON` in the result stands for values of any kind, which are stored as text.
 
     Args:
-        binary: Whether its text is to be bytes.
-        text: Whether its bytes are to be text, unless `binary`.
+        binary: Whether to store its text as bytes.
+        text: Whether to store its bytes as text, unless `binary` is set.
     """
     if arrays.is_list(declared):
         inner = stored_type(declared.value_type, binary, text)
@@ -95,14 +131,15 @@ def stored_type(declared: pa.DataType, binary: bool, text: bool) -> pa.DataType:
     return pa.string() if text and not binary and arrays.is_bytes(declared) else declared
 
 
-def conformed(column: pa.Array, type_: pa.DataType, is_key: bool) -> Converted:
-    """The column in `type_`, and the rows that would have to change their kind to fit it."""
+def as_type(column: pa.Array, type_: pa.DataType, is_key: bool) -> Converted:
+    """Converts a column to `type_`. Refuses values of another kind, such as text for a number."""
     if type_ == JSON:
-        return cell_texts(values_of(column)), NONE
+        return cell_texts(python_values(column)), NONE
     if column.type == type_:
         return column, NONE
     given, wanted = arrays.leaf_type(column.type), arrays.leaf_type(type_)
-    if _family(given) == _family(wanted) and arrays.is_list(column.type) == arrays.is_list(type_):
+    same_nesting = arrays.is_list(column.type) == arrays.is_list(type_)
+    if wanted != JSON and _family(given) == _family(wanted) and same_nesting:
         try:
             return column.cast(type_), NONE
         except CONVERSION_ERRORS:
@@ -110,11 +147,11 @@ def conformed(column: pa.Array, type_: pa.DataType, is_key: bool) -> Converted:
     values, refused = [], []
     for row, value in enumerate(values_of(column)):
         try:
-            values.append(_fitted(value, type_, is_key))
+            values.append(_value_as_type(value, type_, is_key))
         except CONVERSION_ERRORS:
             values.append(None)
             refused.append(row)
-    return pa.array(values, type_), np.array(refused, np.int64)
+    return pa.array(values, without_json(type_)), np.array(refused, np.int64)
 
 
 def _family(type_: pa.DataType) -> str:
@@ -125,11 +162,13 @@ def _family(type_: pa.DataType) -> str:
     return "integer" if pa.types.is_integer(type_) else str(type_).partition("[")[0]
 
 
-def _fitted(value: Any, type_: pa.DataType, is_key: bool) -> Any:
+def _value_as_type(value: Any, type_: pa.DataType, is_key: bool) -> Any:
     if value is None:
         return None
+    if type_ == JSON:
+        return cell_texts([value])[0].as_py()
     if isinstance(value, list) and arrays.is_list(type_):
-        return [_fitted(item, type_.value_type, is_key) for item in value]
+        return [_value_as_type(item, type_.value_type, is_key) for item in value]
     value = unwrap_b64(value)
     if pa.types.is_floating(type_) and type(value) in (float, Decimal, int):
         stored = type_.to_pandas_dtype()(value)

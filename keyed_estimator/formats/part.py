@@ -1,6 +1,6 @@
-"""What a part holds, and the steps that every writer of one takes."""
+"""What a part of the output holds, and the steps that the writers of all formats share."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -10,19 +10,20 @@ from keyed_estimator.core import arrays
 from keyed_estimator.core.errors import UsageError, quoted
 from keyed_estimator.core.keys import is_binary_name
 from keyed_estimator.core.rows import Columns, Failures, take
-from keyed_estimator.formats.layout import Warn
-
-FORMATS = ("jsonl", "csv", "parquet", "tfrecord")
+from keyed_estimator.core.warnings import Warn
+from keyed_estimator.formats import conform
+from keyed_estimator.formats.options import WriteOptions
+from keyed_estimator.formats.table import FORMATS, load
 
 
 @dataclass(frozen=True)
 class PartSpec:
-    """What every part of one job holds.
+    """The format and the columns of every part of one job.
 
     Attributes:
         types: Each column's declared type, in the order of writing.
-        carried: The columns that come from the input, of which `keys` identify the row.
-        binary: The columns that hold bytes and not text, beside those named `*_bytes`.
+        carried: The columns that come from the input. Of those, `keys` identify the row.
+        binary: The columns that hold bytes and not text, besides those named `*_bytes`.
     """
 
     format: str
@@ -32,34 +33,44 @@ class PartSpec:
     binary: tuple[str, ...] = ()
     spreadsheet_safe: bool = False
 
+    @classmethod
+    def of(
+        cls,
+        options: WriteOptions,
+        types: Mapping[str, pa.DataType],
+        keys: tuple[str, ...],
+        carried: tuple[str, ...],
+    ) -> "PartSpec":
+        """Returns the spec of parts that have these columns and are written with `options`."""
+        format_, binary = options.output_format, options.binary
+        return cls(format_, types, keys, carried, binary, options.spreadsheet_safe)
+
     def __post_init__(self) -> None:
-        if self.format not in FORMATS:
-            raise UsageError(f"--output-format is {self.format!r}; choose {quoted(FORMATS)}.")
+        WriteOptions(self.format, self.binary, self.spreadsheet_safe)
         if unknown := [name for name in self.binary if name not in self.types]:
             raise UsageError(
                 f"--binary names {quoted(unknown)}, but the output has {quoted(self.types)}."
             )
-        if self.spreadsheet_safe and self.format != "csv":
-            raise UsageError("--spreadsheet-safe is for --output-format csv. Drop one of them.")
-        if self.format == "csv":
-            names = [cell for name, type_ in self.types.items() for cell in csv_names(name, type_)]
-            if len(set(names)) < len(names):
-                twice = sorted({name for name in names if names.count(name) > 1})
-                raise UsageError(
-                    f"CSV would have two columns named {quoted(twice)}. "
-                    "Choose another --output-format, or leave one out with --select."
-                )
+        self.writer_class.check(self)
+
+    @property
+    def writer_class(self) -> type["Writer"]:
+        return load(FORMATS[self.format].writer)
 
     def is_binary(self, name: str) -> bool:
-        """Whether the column's text is written as bytes."""
+        """Returns whether the column's text is written as bytes."""
         return name in self.binary or is_binary_name(name)
 
 
 class Writer:
-    """Writes one part. A format says how to prepare a column, and how to write prepared ones."""
+    """Writes one part. A subclass says how to prepare a column, and how to write prepared ones."""
 
     def __init__(self, file: BinaryIO, spec: PartSpec, warn: Warn) -> None:
         self._file, self._spec, self._warn = file, spec, warn
+
+    @classmethod
+    def check(cls, spec: PartSpec) -> None:
+        """Raises `UsageError` if the format cannot hold the spec's columns."""
 
     def write(self, columns: Columns) -> Failures:
         """Writes the rows that the format can hold, and returns why it cannot hold the others."""
@@ -87,10 +98,20 @@ class Writer:
         return text
 
 
-def csv_names(name: str, type_: pa.DataType) -> Iterator[str]:
-    """The CSV columns of one column: a vector of fixed size has one for each of its values."""
-    if not pa.types.is_fixed_size_list(type_):
-        yield name
-        return
-    for index in range(type_.list_size):
-        yield from csv_names(f"{name}_{index}", type_.value_type)
+class TypedWriter(Writer):
+    """A writer for a format in which a column has one type, the same in every part."""
+
+    def _as_type(
+        self, name: str, column: pa.Array, type_: pa.DataType, failures: Failures
+    ) -> pa.Array:
+        if name not in self._spec.carried:  # A signature may not declare an output's rank.
+            type_ = conform.stored_type(column.type, arrays.leaf_type(type_) == pa.binary(), True)
+        if arrays.leaf_type(type_) == pa.string():
+            column = self._as_text(name, column, failures)
+        column, refused = conform.as_type(column, type_, name in self._spec.keys)
+        message = (
+            f"{name!r} does not fit {type_}, the type of its column. "
+            "JSON Lines output keeps values of any type."
+        )
+        failures.add(refused, "bad_value", message)
+        return column

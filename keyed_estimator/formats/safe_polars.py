@@ -1,4 +1,4 @@
-"""polars, less its effect on Ctrl-C. Import it from here.
+"""Imports polars and undoes its effect on Ctrl-C. Always import polars from here.
 
 Importing polars hooks SIGINT with SA_RESTART. A main thread that waits on a lock then sleeps
 through Ctrl-C, and a job would run to its end.

@@ -45,7 +45,7 @@ FORMATS = {
         "parquet.reader:sniff",
         "parquet.writer:ParquetWriter",
         ("parquet", "pq"),
-        "parquet.reader:is_parquet",
+        "parquet:is_parquet",
     ),
     "tfrecord": Format(
         "tfrecord.reader:sniff",

@@ -18,61 +18,88 @@ _INSIDE = rb'(?:[^"]++|"")*+'
 
 @dataclass(frozen=True)
 class Dialect:
-    """How cells are separated.
+    """How cells are separated and quoted.
 
     Attributes:
-        padded: Whether a blank after a delimiter is part of it.
+        padded: Whether a blank after a delimiter is part of the delimiter.
+        quoting: The value of `--quoting`.
     """
 
     delimiter: bytes
     padded: bool = False
+    quoting: str = "minimal"
 
     def scan(self, data: bytes, final: bool) -> Block:
-        """Finds the whole records in `data`, which starts at one.
+        """Finds the whole records in `data`, which must begin at the start of a record.
 
-        The block's `odd` records hold a quote that Arrow would misread. The value is None, or the
-        line on which a quote opens that never closes. That line's end then ends the record.
+        If a quote opens and never closes, the end of its line ends the record.
         """
         lines = ends = line_ends(data, final)
-        odd: dict[int, bool] = {}
-        if b'"' in data and lines.size:
-            quotes = self._regular_quotes(data, int(lines[-1]), final)
+        masked = self._masked(data)
+        irregular: dict[int, bool] = {}
+        if b'"' in masked and lines.size:
+            quotes = self._regular_quotes(masked, int(lines[-1]), final)
             if quotes is None:
-                quotes, odd = self._walk_quotes(data, int(lines[-1]), final)
+                quotes, irregular = self._walk_quotes(masked, int(lines[-1]), final)
             ends = lines[np.searchsorted(quotes, lines) % 2 == 0]
-        block = block_of(data, lines, ends, self._blank, self.delimiter + b' \t\r\n"\x1a')
+        if self.quoting == "backslash":
+            irregular = {escape.start(): False for escape in re.finditer(rb"\\+", data)} | irregular
+        filler = self.delimiter + b" \t\r\n\x1a" + b'"' * (self.quoting != "none")
+        block = block_of(data, lines, ends, self._blank, filler)
         by_record: dict[int, int | None] = {}
-        for offset, unclosed in odd.items():
+        for offset, unclosed in irregular.items():
             record = int(np.searchsorted(block.ends, offset, "right"))
             if record < len(block) and block.starts[record] <= offset:
                 line = int(np.searchsorted(lines, offset, "right")) if unclosed else None
                 if by_record.get(record) is None:
                     by_record[record] = line
-        return replace(block, odd=by_record)
+        return replace(block, irregular=by_record)
 
-    def split(self, record: bytes) -> tuple[list[bytes], list[int]]:
-        """One record's cells, and the positions of those that start with a stray quote."""
-        cells: list[bytes] = []
-        stray, offset = [], 0
+    def split(self, record: bytes) -> tuple[list[bytes | None], list[int]]:
+        """Returns a record's cells, and the positions of those that start with a stray quote.
+
+        An empty cell is None, unless it is quoted.
+        """
+        cells: list[bytes | None] = []
+        masked, stray, offset = self._masked(record), [], 0
         while True:
-            match = self._cell.match(record, offset)
+            match = self._cell.match(masked, offset)
             assert match  # The pattern matches the empty text too.
-            if match["quoted"] is None and match["plain"].startswith(b'"'):
-                stray.append(len(cells))
-            quoted = match["quoted"]
-            cells.append(match["plain"] if quoted is None else quoted.replace(b'""', b'"'))
+            if match["quoted"] is None:
+                if match["plain"].startswith(b'"'):
+                    stray.append(len(cells))
+                cells.append(self._unescaped(record[slice(*match.span("plain"))], False) or None)
+            else:
+                cells.append(self._unescaped(record[slice(*match.span("quoted"))], True))
             if not match["more"]:
                 return cells, stray
             offset = match.end()
 
-    def join(self, cells: list[bytes]) -> bytes:
-        """The cells as a record that Arrow reads back exactly, and that is padded if others are."""
-        first, *rest = (cell.replace(b'"', b'""') for cell in cells)
-        quoted = [b'"%s"' % first, *(b'"%s%s"' % (b" " * self.padded, cell) for cell in rest)]
-        return self.delimiter.join(quoted) + b"\n"
+    def join(self, cells: list[bytes | None]) -> bytes:
+        """Returns the cells as a record that Arrow reads back exactly, padded as the others are."""
+        written = []
+        for position, cell in enumerate(cells):
+            cell = cell and b" " * (self.padded and position > 0) + cell
+            if cell is not None and self.quoting != "none":
+                cell = b'"%s"' % cell.replace(b'"', b'""')
+            written.append(cell or b"")
+        return (self.delimiter.join(written) or b"?") + b"\n"  # Arrow would skip an empty line.
+
+    def _masked(self, data: bytes) -> bytes:
+        """Overwrites the quotes and delimiters that are only text. Offsets stay the same."""
+        if self.quoting == "backslash":
+            return re.sub(rb'\\[\\"%s]' % re.escape(self.delimiter), b"\xff\xff", data)
+        return data.replace(b'"', b"\xff") if self.quoting == "none" else data
+
+    def _unescaped(self, cell: bytes, quoted: bool) -> bytes:
+        if self.quoting != "backslash":
+            return cell.replace(b'""', b'"') if quoted else cell
+        # Any other backslash is text, as in a Windows path.
+        escape = rb'\\([\\"\r\n%s])' % re.escape(self.delimiter) + b'|"(")' * quoted
+        return re.sub(escape, lambda match: match[0][1:], cell)
 
     def _regular_quotes(self, data: bytes, stop: int, final: bool) -> np.ndarray | None:
-        """The offsets of all quotes, if they simply open and close cells in turn."""
+        """Returns the offsets of all quotes, or None unless they open and close cells in turn."""
         codes = np.frombuffer(data, np.uint8, stop)
         quotes = np.flatnonzero(codes == _QUOTE)
         is_border = np.zeros(256, bool)
@@ -85,22 +112,27 @@ class Dialect:
     def _walk_quotes(
         self, data: bytes, stop: int, final: bool
     ) -> tuple[np.ndarray, dict[int, bool]]:
-        """The offsets at which quoted cells open and close; and the odd ones, True if unclosed."""
-        quotes, odd, offset = [], {}, 0
+        """Returns the offsets at which quoted cells open and close, and those of irregular quotes.
+
+        Each irregular quote's offset maps to whether it never closes.
+        """
+        quotes, irregular, offset = [], {}, 0
         while match := self._quoted.search(data, offset, stop):
             opening = match.start("inside") - 1
             if match["close"] and match["border"] is not None:
                 quotes += [opening, match.start("close")]
                 if opening > match.start() or len(match["close"]) > 1:
-                    odd[opening] = False
+                    irregular[opening] = False
                 offset = match.end()
             elif not match["close"] and not final:
                 quotes.append(opening)
                 break
             else:
-                odd[opening] = not match["close"] or re.search(rb"[\r\n]", match[0]) is not None
+                irregular[opening] = (
+                    not match["close"] or re.search(rb"[\r\n]", match[0]) is not None
+                )
                 offset = opening + 1
-        return np.array(quotes, np.int64), odd
+        return np.array(quotes, np.int64), irregular
 
     @cached_property
     def _blanks(self) -> bytes:
@@ -125,6 +157,7 @@ class Dialect:
 
     @cached_property
     def _blank(self) -> re.Pattern[bytes]:
-        """An empty line, or a spreadsheet's empty row. A lone `""` is one empty value."""
-        filler = rb'[%s \t\r\n\x1a]|""(?!")' % re.escape(self.delimiter)
+        """Matches an empty line or a spreadsheet's empty row. A lone `""` is one empty value."""
+        filler = rb"[%s \t\r\n\x1a]" % re.escape(self.delimiter)
+        filler += rb'|""(?!")' * (self.quoting != "none")
         return re.compile(rb'(?!""[\r\n]*\Z)(?:%s)*+' % filler)

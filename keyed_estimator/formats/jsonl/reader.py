@@ -1,16 +1,13 @@
-"""Reads JSON Lines, and the JSON arrays and indented objects that people give in its place.
+"""Reads JSON Lines, and also JSON arrays and indented objects.
 
-Arrow parses a block only where it cannot change a value or miscount rows. Any other block goes
-to `json_rows`.
+Arrow parses a block only if it cannot change a value, miss a field or miscount rows. Any other
+block goes to Python's parser.
 """
 
-import codecs
-import contextlib
-import io
-import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import BinaryIO
 
 import numpy as np
@@ -20,26 +17,17 @@ from pyarrow import json as arrow_json
 from keyed_estimator.core import arrays
 from keyed_estimator.core.rows import Rows
 from keyed_estimator.core.values import MAX_DEPTH
+from keyed_estimator.core.warnings import Warn
 from keyed_estimator.formats import layout
-from keyed_estimator.formats.jsonl.records import (
-    document_records,
-    is_too_deep,
-    parse_record,
-    rows_of,
-    usual_type,
-)
-from keyed_estimator.formats.layout import (
-    DamagedFileError,
-    Extent,
-    Wanted,
-    Warn,
-    match_names,
-    renamed,
-)
+from keyed_estimator.formats.encoding import to_utf8
+from keyed_estimator.formats.jsonl.document import document_records
+from keyed_estimator.formats.jsonl.fields import Fields, field_names_in
+from keyed_estimator.formats.jsonl.records import is_too_deep, rows_of
+from keyed_estimator.formats.layout import Extent, Framing
 from keyed_estimator.formats.text import CR, LF, Block, Body, block_of, line_ends
 
 _BLANK = re.compile(rb"[ \t\r\n\x1a]*")
-_SAMPLE_RECORDS = 1000
+_FIRST_LINE_IS_ONE_OBJECT = re.compile(rb"\{(?![^\n]*\} *\{)[^\n]*\}\r?\n")
 
 
 def scan_lines(data: bytes, final: bool) -> Block:
@@ -53,127 +41,91 @@ class JsonLayout:
     """A file of JSON objects.
 
     Attributes:
-        by_line: Whether each line is a record. If not, the file cannot be split.
-        fields: The field that holds each wanted column.
-        exact: The columns whose numbers must not pass through a float.
-        schema: What Arrow's reader may read the fields as, or None if it would lose something.
+        by_line: Whether each line is a record. If not, the file cannot be divided.
+        fields: The fields of the file's first records.
+        schema: The types in which Arrow's reader may read them, or None if it would lose data.
     """
 
     body: Body
     by_line: bool
-    fields: Mapping[str, str]
-    exact: frozenset[str]
+    fields: Fields
     schema: pa.Schema | None
     columns: tuple[str, ...] | None
     types: Mapping[str, pa.DataType]
 
+    def framing(self) -> Framing | None:
+        return self.body.framing(scan_lines) if self.by_line else None
+
     def split(self, file: BinaryIO, size: int, pieces: int) -> list[Extent]:
         return self.body.split(file, size, pieces, scan_lines) if self.by_line else [Extent()]
 
+    def records_of(self, data: bytes) -> bytes | None:
+        """Returns another file's records, or None unless this layout is sure to fit that file."""
+        records = self.body.records_of(data) if self.by_line and self.columns else None
+        if records is None or not _FIRST_LINE_IS_ONE_OBJECT.match(records):
+            return None
+        return records if all(field in records for field in self._quoted_fields) else None
+
     def read(self, file: BinaryIO, extent: Extent, warn: Warn) -> Iterator[Rows]:
-        if not self.by_line:
-            for records, lines in _batched(document_records(*self.body.open(file, extent))):
-                yield rows_of(records, np.array(lines), self.fields, self.exact)
-            return
-        for block, line in self.body.blocks(file, extent, scan_lines):
-            if len(block):
-                yield self._rows(block, block.lines + line)
-
-    def _rows(self, block: Block, lines: np.ndarray) -> Rows:
-        if self.schema and _is_safe_for_arrow(block):
-            with contextlib.suppress(pa.ArrowException):
-                table = arrow_json.read_json(
-                    pa.BufferReader(block.data),
-                    arrow_json.ReadOptions(use_threads=False, block_size=len(block.data) + 1),
-                    arrow_json.ParseOptions(self.schema, unexpected_field_behavior="ignore"),
+        for rows in (self._read_lines if self.by_line else self._read_document)(file, extent, warn):
+            for name in rows.columns.keys() - self.fields.spellings.keys() if self.columns else ():
+                warn(
+                    f"late field {name}",
+                    f"the field {name!r} is not in the first records, but later ones have it. "
+                    "It is read from the records that have it.",
                 )
-                if table.num_rows == len(block):
-                    columns = {name: arrays.plain(table[f]) for name, f in self.fields.items()}
-                    return Rows(len(block), columns, lines=lines)
-        records = [block.record(position) for position in range(len(block))]
-        return rows_of(records, lines, self.fields, self.exact)
+            yield rows
 
+    @cached_property
+    def _quoted_fields(self) -> list[bytes]:
+        fields = (spellings[0] for spellings in self.fields.spellings.values())
+        return [f'"{field}"'.encode(errors="replace") for field in fields]
 
-def sniff_json(head: bytes, whole: bool, encoding: str, skip: int, wanted: Wanted) -> JsonLayout:
-    """Describes the file that starts with `head`, in UTF-8. `whole` says that it ends there too."""
-    start = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
-    start = int([start, *line_ends(head, whole)[:skip]][-1])
-    text = head[start:]
-    block = scan_lines(text, whole)
-    step = max(1, len(block) // _SAMPLE_RECORDS)
-    # A rare field is found too: the first line that spells each wanted name joins the sample.
-    spelled = [text.find(f'"{name}"'.encode()) for name in wanted.names]
-    rare = np.searchsorted(block.ends, [at for at in spelled if at >= 0], "right").tolist()
-    positions = sorted({*range(0, len(block), step), *rare} - {len(block)})
-    records = [block.record(position) for position in positions]
-    by_line = not _is_document(text, block)
-    if not by_line:
-        records = list(_first_document_records(text))
-    objects = [parsed for parsed in map(parse_record, records) if isinstance(parsed, dict)]
+    def _read_document(self, file: BinaryIO, extent: Extent, warn: Warn) -> Iterator[Rows]:
+        for records, lines in _batched(document_records(*self.body.open(file, extent))):
+            if encoding := self.body.late_encoding(b"".join(records), warn):
+                records = [to_utf8(record, encoding) for record in records]
+            yield rows_of(records, np.array(lines), self.fields)
 
-    found = list({name: None for members in objects for name in members})
-    matches = match_names(found, wanted.names)
-    fields = {name: name for name in wanted.names if name not in wanted.hints}
-    fields |= {name: found[position] for name, position in matches.items()}
-    types = {name: usual_type([o.get(field) for o in objects]) for name, field in fields.items()}
-    exact = frozenset(
-        n for n in fields if n in wanted.carried or "float" not in wanted.dtypes.get(n, "float")
-    )
-    arrow_types = {fields[name]: _arrow_type(types[name], name in exact) for name in fields}
-    return JsonLayout(
-        Body(encoding, head[:start]),
-        by_line,
-        fields,
-        exact,
-        pa.schema(arrow_types) if None not in arrow_types.values() else None,
-        renamed(found, matches) if objects else None,
-        types,
-    )
+    def _read_lines(self, file: BinaryIO, extent: Extent, warn: Warn) -> Iterator[Rows]:
+        for block, line in self.body.blocks(file, extent, scan_lines, warn):
+            lines = block.lines + line
+            yield self._parse_with_arrow(block, lines) or rows_of(
+                [block.record(position) for position in range(len(block))], lines, self.fields
+            )
 
-
-def _is_document(text: bytes, lines: Block) -> bool:
-    """Whether records run across lines, as opposed to some early lines being bad records."""
-    if re.match(rb"\s*\[\s*\]\s*\Z", text):
-        return True
-    if not re.match(rb"\s*(\[\s*)?\{", text):
-        return False
-    first = lines.record(0).strip() if len(lines) else b""
-    if text.lstrip().startswith(b"["):
-        second_is_a_row = len(lines) > 1 and isinstance(parse_record(lines.record(1)), dict)
-        return not (first.endswith(b"]") and second_is_a_row)
-    record = next(_first_document_records(text), b"")
-    if not isinstance(parse_record(record), dict):
-        return False
-    shares_its_line = text.lstrip()[len(record) :].lstrip(b" ").startswith(b"{")
-    return b"\n" in record or (shares_its_line and len(lines) <= 1)
-
-
-def _first_document_records(text: bytes) -> Iterator[bytes]:
-    with contextlib.suppress(DamagedFileError):  # The head of a file ends anywhere.
-        records = document_records(io.BytesIO(text).read, 1)
-        yield from (record for record, _ in itertools.islice(records, _SAMPLE_RECORDS))
-
-
-def _arrow_type(usual: pa.DataType, exact: bool) -> pa.DataType | None:
-    if arrays.is_list(usual):
-        inner = _arrow_type(usual.value_type, exact)
-        return None if inner is None else pa.list_(inner)
-    if not exact and usual in (pa.int64(), pa.float64(), pa.null()):
-        return pa.float64()
-    if usual == pa.null():
-        return pa.string()
-    return usual if usual in (pa.string(), pa.int64(), pa.bool_()) else None
+    def _parse_with_arrow(self, block: Block, lines: np.ndarray) -> Rows | None:
+        if not self.schema or not _is_safe_for_arrow(block):
+            return None
+        try:
+            table = arrow_json.read_json(
+                pa.BufferReader(block.data),
+                arrow_json.ReadOptions(use_threads=False, block_size=len(block.data) + 1),
+                arrow_json.ParseOptions(self.schema, unexpected_field_behavior="ignore"),
+            )
+        except pa.ArrowException:
+            return None
+        fields = self.fields
+        columns = {name: arrays.plain(table[field]) for name, (field,) in fields.spellings.items()}
+        # A value that seems to be missing may be in a field that the schema does not have.
+        needed = {*fields.resolved.carried, *fields.resolved.dtypes}
+        has_gaps = needed - columns.keys() or any(c.null_count for c in columns.values())
+        if table.num_rows != len(block) or (
+            has_gaps and fields.changed_by(field_names_in(block.data))
+        ):
+            return None
+        return Rows(len(block), columns, lines=lines)
 
 
 def _is_safe_for_arrow(block: Block) -> bool:
-    """Whether each line is one shallow object in UTF-8. Arrow crashes on some that are not."""
+    """Returns whether each line is one shallow object in UTF-8. Other lines can crash Arrow."""
     codes = np.frombuffer(block.data, np.uint8)
     lasts = block.ends - 1
     for line_end in LF, CR:
         lasts = lasts - (codes[lasts] == line_end)
     if (codes[block.starts] != ord("{")).any() or (codes[lasts] != ord("}")).any():
         return False
-    openings = np.flatnonzero(codes | 32 == ord("{"))  # Also finds "[".
+    openings = np.flatnonzero(codes | 32 == ord("{"))  # This finds "[" too.
     counts = np.diff(np.searchsorted(openings, block.starts), append=len(openings))
     if any(is_too_deep(block.record(position)) for position in np.flatnonzero(counts > MAX_DEPTH)):
         return False

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from keyed_estimator.core.arrays import binary_of
 from keyed_estimator.formats import layout
-from keyed_estimator.formats.layout import DamagedFileError, too_long
+from keyed_estimator.formats.layout import DamagedFileError, Framing, too_long
 from keyed_estimator.formats.streams import Read, read_fully
 
 HEADER, FOOTER = 12, 4
@@ -18,14 +18,14 @@ _LENGTH = struct.Struct("<Q")
 
 
 class Frames(NamedTuple):
-    """Whole frames: some bytes, each frame's bounds in them, and their offset in the stream."""
+    """Whole frames: their bytes, each frame's bounds in those, and their offset in the file."""
 
     data: bytes
     bounds: np.ndarray
     offset: int
 
     def records(self) -> tuple[pa.Array, np.ndarray]:
-        """The records, each checked against its checksum: in Arrow, and as an array of bytes."""
+        """Checks each record's checksum. Returns the records in Arrow, and as an array of bytes."""
         starts, stops = self.bounds[:-1] + HEADER, self.bounds[1:] - FOOTER
         # Every other piece is what lies between two records.
         pieces = binary_of(self.data, np.stack([starts, stops], axis=1).ravel())
@@ -38,7 +38,7 @@ class Frames(NamedTuple):
 
 
 def is_tfrecord(head: bytes) -> bool:
-    """Whether a file starts with a frame."""
+    """Returns whether a file starts with a frame."""
     return len(head) >= HEADER and _checksums([head[:8]]).tobytes() == head[8:HEADER]
 
 
@@ -51,26 +51,47 @@ def read_frames(read: Read, offset: int) -> Iterator[Frames]:
     data = b""
     while more := read_fully(read, max(layout.BLOCK_BYTES, len(data))):
         data += more
-        # Each length says where the next one is, so this is the one loop that runs for each row.
-        bounds, position, last, length_at = [0], 0, len(data) - HEADER, _LENGTH.unpack_from
-        while position <= last:
-            position += length_at(data, position)[0] + HEADER + FOOTER
-            bounds.append(position)
-        _check_headers(data, np.array(bounds[:-1], np.int64), offset)
-        if position > len(data):
-            bounds.pop()
+        bounds = _find_bounds(data, offset)
         if len(bounds) > 1:
-            yield Frames(data, np.array(bounds), offset)
-        data, offset = data[bounds[-1] :], offset + bounds[-1]
+            yield Frames(data, bounds, offset)
+        data, offset = data[bounds[-1] :], offset + int(bounds[-1])
     if data:
         raise DamagedFileError(f"it ends inside the record at byte {offset}, so it was cut short")
 
 
 def framed(records: Sequence[bytes]) -> bytes:
-    """The records as the content of a file."""
+    """Returns the content of a file that holds these records."""
     lengths = [*map(_LENGTH.pack, map(len, records))]
     checks = (_checksums(pieces).view("V4").tolist() for pieces in (lengths, records))
     return b"".join(map(b"".join, zip(lengths, next(checks), records, next(checks), strict=True)))
+
+
+def _find_bounds(data: bytes, offset: int) -> np.ndarray:
+    """Returns where each whole frame in `data` starts, and where the last one ends."""
+    # Each length says where the next one is, so this loop cannot be vectorized.
+    bounds, position, last, length_at = [0], 0, len(data) - HEADER, _LENGTH.unpack_from
+    while position <= last:
+        position += length_at(data, position)[0] + HEADER + FOOTER
+        bounds.append(position)
+    starts = np.array(bounds[:-1], np.int64)
+    _check_headers(data, starts, offset)
+    return starts if position > len(data) else np.append(starts, position)
+
+
+def _count_frames(data: bytes) -> tuple[int, int, int]:
+    bounds = _find_bounds(data, 0)
+    return int(bounds[-1]), len(bounds) - 1, 0
+
+
+def _first_frame(data: bytes) -> int:
+    """Returns the first offset that holds a length and its checksum, or else the end."""
+    offset = data.find(bytes(4), 4) - 4  # The high bytes of any length within the limit are 0.
+    while offset >= 0 and not is_tfrecord(data[offset : offset + HEADER]):
+        offset = data.find(bytes(4), offset + 5) - 4
+    return offset if offset >= 0 else len(data)
+
+
+FRAMING = Framing(0, 1, _count_frames, _first_frame)
 
 
 def _check_headers(data: bytes, starts: np.ndarray, offset: int) -> None:
@@ -89,7 +110,7 @@ def _checksums(pieces: Sequence[bytes] | np.ndarray) -> np.ndarray:
 
 
 def _words(data: bytes, offsets: np.ndarray) -> np.ndarray:
-    """The 32-bit numbers at any offsets."""
+    """Returns the little-endian 32-bit numbers at these offsets, which need not be aligned."""
     return np.ndarray(max(len(data) - 3, 0), "<u4", data, strides=(1,))[offsets]
 
 

@@ -1,9 +1,15 @@
-"""Reads TFRecord files of tf.Examples.
+"""Reads TFRecord files of tf.Examples, SequenceExamples and ranking lists.
 
-TensorFlow's parser decodes each block. If one record has another kind of value than the first
-records had, or is no Example, the block is decoded one record at a time.
+TensorFlow's parser decodes each block. If a record is no Example, or has another kind of value than
+the first records had, the block is decoded one record at a time.
+
+The columns of a SequenceExample or of a ranking list (`ExampleListWithContext`) are the features
+of its context. A SequenceExample's context has the field number of an Example's features, so the
+same parser reads both.
 """
 
+import io
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,19 +18,21 @@ from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
-import tensorflow as tf
-from google.protobuf.message import DecodeError
 
 from keyed_estimator.core.arrays import offsets_of
+from keyed_estimator.core.columns import Wanted, renamed
 from keyed_estimator.core.rows import SERIALIZED, Failures, Rows
 from keyed_estimator.core.values import column_of
-from keyed_estimator.formats.layout import Extent, Wanted, Warn, cut
-from keyed_estimator.formats.streams import Read, read_extent
-from keyed_estimator.formats.tfrecord.frames import read_frames
+from keyed_estimator.core.warnings import Warn
+from keyed_estimator.formats.layout import Extent, Framing, cut
+from keyed_estimator.formats.options import ReadOptions
+from keyed_estimator.formats.streams import read_extent
+from keyed_estimator.formats.tfrecord import messages
+from keyed_estimator.formats.tfrecord.frames import FRAMING, read_frames
 
 _DTYPES = {"bytes_list": "string", "float_list": "float32", "int64_list": "int64"}
 _TYPES = {"string": pa.binary(), "float32": pa.float32(), "int64": pa.int64()}
-_SAMPLE_RECORDS = 500
+_SAMPLE_RECORDS = 100
 
 
 @dataclass(frozen=True)
@@ -32,16 +40,21 @@ class TfRecordLayout:
     """A TFRecord file.
 
     Attributes:
-        dtypes: The features to decode, with the type that each is expected to have.
-        lists: Those that are given as lists even where they have one value.
+        features: For each column to decode, the feature's name and its expected type.
+        lists: The columns that are given as lists, even where a row has one value.
         whole: Whether the serialized records are given too.
+        ranking: Whether the records are ranking lists.
     """
 
-    dtypes: Mapping[str, str]
+    features: Mapping[str, tuple[str, str]]
     lists: frozenset[str]
     whole: bool
+    ranking: bool
     columns: tuple[str, ...] | None
     types: Mapping[str, pa.DataType]
+
+    def framing(self) -> Framing:
+        return FRAMING
 
     def split(self, file: BinaryIO, size: int, pieces: int) -> list[Extent]:
         starts = (frames.bounds[:-1] + frames.offset for frames in read_frames(file.read, 0))
@@ -50,36 +63,42 @@ class TfRecordLayout:
     def read(self, file: BinaryIO, extent: Extent, warn: Warn) -> Iterator[Rows]:
         for frames in read_frames(read_extent(file, extent), extent.start):
             serialized, records = frames.records()
-            try:
-                rows = self._decode_together(records)
-            except (tf.errors.InvalidArgumentError, UnicodeDecodeError):
-                # TensorFlow quotes the record in its message, and may then fail to decode that.
-                rows = self._decode_apart(records)
+            if self.ranking:
+                records = np.array([messages.ranking_context(r) for r in records], object)
+            rows = self._decode_together(records) or self._decode_each(records)
             if self.whole:
                 rows.columns[SERIALIZED] = serialized
             yield rows
 
-    def _decode_together(self, records: np.ndarray) -> Rows:
-        parsed = _parser(tuple(self.dtypes.items()))(records) if self.dtypes else {}
+    def _decode_together(self, records: np.ndarray) -> Rows | None:
+        import tensorflow as tf
+
+        try:
+            parsed = _parser(tuple(self.features.values()))(records) if self.features else {}
+        except (tf.errors.InvalidArgumentError, UnicodeDecodeError):
+            # TensorFlow quotes the record in its message, and may then fail to decode the message.
+            return None
         columns = {}
-        for name, (values, splits) in parsed.items():
-            flat, counts = pa.array(values, _TYPES[self.dtypes[name]]), np.diff(splits)
+        for name, (feature, dtype) in self.features.items():
+            values, splits = parsed[feature]
+            flat, counts = pa.array(values, _TYPES[dtype]), np.diff(splits)
             if name in self.lists:
                 columns[name] = pa.ListArray.from_arrays(offsets_of(counts).astype(np.int32), flat)
             elif counts.max() <= 1:
                 columns[name] = flat.take(pa.array(splits[:-1], mask=counts == 0))
             else:
-                return self._decode_apart(records)
+                return None
         return Rows(len(records), columns)
 
-    def _decode_apart(self, records: np.ndarray) -> Rows:
-        examples = [_features(record) for record in records]
+    def _decode_each(self, records: np.ndarray) -> Rows:
+        examples = [messages.features_of(record) for record in records]
         failures = Failures()
         broken = (position for position, example in enumerate(examples) if example is None)
-        failures.add(broken, "bad_record", "The record is not a serialized tf.Example.")
+        kind = "ExampleListWithContext" if self.ranking else "tf.Example"
+        failures.add(broken, "bad_record", f"The record is not a serialized {kind}.")
         columns = {}
-        for name, dtype in self.dtypes.items():
-            values = [self._value(name, (example or {}).get(name)) for example in examples]
+        for name, (feature, dtype) in self.features.items():
+            values = [self._value(name, (example or {}).get(feature)) for example in examples]
             columns[name] = column_of(values)
             if dtype == "float32" and columns[name].type == pa.float64():
                 columns[name] = columns[name].cast(pa.float32())
@@ -91,48 +110,73 @@ class TfRecordLayout:
         return values if name in self.lists or len(values) > 1 else next(iter(values), None)
 
 
-def sniff_tfrecord(read: Read, wanted: Wanted) -> TfRecordLayout:
-    """Describes a file from its first block of Examples."""
-    records = next((frames.records()[1] for frames in read_frames(read, 0)), ())
+def sniff(
+    file: BinaryIO, head: bytes, options: ReadOptions, wanted: Wanted, warn: Warn
+) -> TfRecordLayout:
+    """Describes a file from its first block of records."""
+    start = io.BytesIO(head)
+    blocks = read_frames(lambda size: start.read(size) or file.read(size), 0)
+    records = list(next((frames.records()[1] for frames in blocks), ()))
+    records = records[:: max(1, len(records) // _SAMPLE_RECORDS)]
+    ranking = 2 * sum(map(messages.is_ranking_list, records)) > len(records)
+    is_plain = not ranking and not any(map(messages.has_feature_lists, records))
+    kinds = _count_kinds([*map(messages.ranking_context, records)] if ranking else records)
+    found = sorted(kinds, key=_natural_order)
+    wanted = wanted.for_columns(found)
+    matches = wanted.match(found)
+    # The model's own parser would miss a feature that is spelled differently. Such Examples are
+    # decoded into columns, from which the scorer builds new ones.
+    respelled = {name for name in wanted.dtypes if name in matches and name not in kinds}
+    whole = wanted.examples and not (respelled and is_plain)
+    if whole:
+        matches = {name: position for name, position in matches.items() if name not in respelled}
+    features, lists, types = {}, set(), {}
+    for name in dict.fromkeys((*matches, *wanted.names)):
+        if name in wanted.carried or (name in wanted.dtypes and not whole):
+            feature = found[matches[name]] if name in matches else name
+            seen = kinds.get(feature) or Counter([(_stored_as(wanted.dtypes.get(name)), False)])
+            dtype = seen.most_common(1)[0][0][0]
+            features[name] = feature, dtype
+            types[name] = pa.string() if dtype == "string" else _TYPES[dtype]
+            if any(several for _, several in seen):
+                lists.add(name)
+                types[name] = pa.list_(types[name])
+    columns = (*renamed(found, matches), *[SERIALIZED] * whole) if found or not is_plain else None
+    return TfRecordLayout(features, frozenset(lists), whole, ranking, columns, types)
+
+
+def _count_kinds(records: Sequence[bytes]) -> dict[str, Counter[tuple[str, bool]]]:
+    """For each feature, counts the records by its type and by whether it has several values."""
     kinds: dict[str, Counter[tuple[str, bool]]] = {}
-    for record in records[:: max(1, len(records) // _SAMPLE_RECORDS)]:
-        for name, feature in (_features(record) or {}).items():
+    for record in records:
+        for name, feature in (messages.features_of(record) or {}).items():
             seen = kinds.setdefault(name, Counter())
             if kind := feature.WhichOneof("kind"):
                 seen[_DTYPES[kind], len(getattr(feature, kind).value) > 1] += 1
-    names = wanted.carried if wanted.examples else (*wanted.carried, *wanted.dtypes)
-    dtypes, lists, types = {}, set(), {}
-    for name in names:
-        seen = kinds.get(name) or Counter(
-            {(_stored_as(wanted.dtypes.get(name, "string")), False): 1}
-        )
-        dtypes[name] = seen.most_common(1)[0][0][0]
-        types[name] = pa.string() if dtypes[name] == "string" else _TYPES[dtypes[name]]
-        if any(several for _, several in seen):
-            lists.add(name)
-            types[name] = pa.list_(types[name])
-    columns = (*sorted(kinds), *[SERIALIZED] * wanted.examples) if kinds else None
-    return TfRecordLayout(dtypes, frozenset(lists), wanted.examples, columns, types)
+    return kinds
 
 
-def _stored_as(dtype: str) -> str:
-    return dtype if dtype == "string" else "float32" if "float" in dtype else "int64"
+def _natural_order(name: str) -> list[str | int]:
+    """An Example's features have no order, so they are sorted with `pixel2` before `pixel10`."""
+    return [int(p) if i % 2 else p for i, p in enumerate(re.split("([0-9]+)", name))]
 
 
-def _features(record: bytes) -> Mapping[str, Any] | None:
-    try:
-        return tf.train.Example.FromString(record).features.feature
-    except (DecodeError, UnicodeError):
-        return None
+def _stored_as(dtype: str | None) -> str:
+    return "string" if dtype in (None, "string") else "float32" if "float" in dtype else "int64"
 
 
 @lru_cache(maxsize=16)
-def _parser(dtypes: Sequence[tuple[str, str]]) -> Callable[[np.ndarray], dict[str, Any]]:
-    """Gives each feature's flat values and row splits. A session works in eager and graph mode."""
+def _parser(features: Sequence[tuple[str, str]]) -> Callable[[np.ndarray], dict[str, Any]]:
+    """Returns a function that gives each feature's flat values and row splits.
+
+    It uses a session, because that works in both eager and graph mode.
+    """
+    import tensorflow as tf
+
     with tf.Graph().as_default() as graph:
         records = tf.compat.v1.placeholder(tf.string, [None])
         parsed = tf.io.parse_example(
-            records, {name: tf.io.RaggedFeature(tf.as_dtype(dtype)) for name, dtype in dtypes}
+            records, {name: tf.io.RaggedFeature(tf.as_dtype(dtype)) for name, dtype in features}
         )
         fetches = {name: (ragged.values, ragged.row_splits) for name, ragged in parsed.items()}
     config = tf.compat.v1.ConfigProto(

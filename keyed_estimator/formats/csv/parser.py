@@ -1,0 +1,83 @@
+"""Turns a block of regular CSV records into columns, with Arrow's reader."""
+
+import codecs
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv
+
+from keyed_estimator.core import arrays
+from keyed_estimator.core.rows import Columns, Failures
+
+if TYPE_CHECKING:
+    from keyed_estimator.formats.csv.reader import CsvLayout
+
+
+class BlockParser:
+    """Parses the blocks of one file."""
+
+    def __init__(self, layout: "CsvLayout") -> None:
+        self._layout = layout
+        positions = {*layout.positions.values(), *range(layout.named, layout.width)} or {0}
+        self._types = {str(position): pa.binary() for position in positions}
+
+    def parse(self, data: bytes) -> pa.Table:
+        """Returns the needed cells, in columns that are named by their position.
+
+        Raises:
+            pa.ArrowInvalid: A record has the wrong number of cells.
+        """
+        if data.startswith(codecs.BOM_UTF8):  # Arrow would drop it, though it is part of a cell.
+            data = b"\n" + data
+        dialect = self._layout.dialect
+        is_quoted = dialect.quoting != "none" and b'"' in data
+        return csv.read_csv(
+            pa.BufferReader(data),
+            csv.ReadOptions(
+                column_names=[str(position) for position in range(self._layout.width)],
+                block_size=len(data) + 1,
+                use_threads=False,
+            ),
+            csv.ParseOptions(
+                delimiter=dialect.delimiter.decode(),
+                quote_char=is_quoted and '"',
+                newlines_in_values=is_quoted,
+            ),
+            csv.ConvertOptions(
+                include_columns=list(self._types),
+                column_types=self._types,
+                null_values=[""],
+                strings_can_be_null=True,
+                quoted_strings_can_be_null=False,
+            ),
+        )
+
+    def columns(self, table: pa.Table, failures: Failures, *, is_ascii: bool) -> Columns:
+        """Returns the wanted columns of a parsed block, and adds its bad rows to `failures`."""
+        layout = self._layout
+        for position in range(layout.named, layout.width):
+            filled = pc.match_substring_regex(arrays.plain(table[str(position)]), r"\S")
+            message = f"The row has {position + 1} cells, but the header has {layout.named}."
+            failures.add(np.flatnonzero(arrays.mask(filled)), "bad_record", message)
+        columns = {}
+        for name, position in layout.positions.items():
+            cells = arrays.plain(table[str(position)])
+            if layout.dialect.padded and position:
+                cells = _without_padding(cells)
+            if cells.null_count:
+                cells = cells.fill_null(b"")
+            columns[name], invalid = (
+                (cells.view(pa.string()), ()) if is_ascii else arrays.as_text(cells)
+            )
+            encoding = layout.body.encoding or "utf-8"
+            message = f"Column {name!r} is not valid {encoding}. Pass the file's --encoding."
+            failures.add(invalid, "bad_record", message)
+        return columns
+
+
+def _without_padding(cells: pa.Array) -> pa.Array:
+    """Drops the blank that belongs to the delimiter. A cell with nothing else becomes null."""
+    trimmed = pc.if_else(pc.starts_with(cells, " "), pc.binary_slice(cells, 1, 2**31 - 1), cells)
+    return pc.if_else(pc.equal(cells, b" "), None, trimmed)

@@ -1,0 +1,1 @@
+"""Whole files as rows, such as a folder of images."""

@@ -1,0 +1,86 @@
+"""Writes JSON Lines through polars, which is given only the types that it prints exactly."""
+
+import io
+import json
+import math
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from keyed_estimator.core import arrays
+from keyed_estimator.core.rows import Columns, Failures
+from keyed_estimator.core.values import JSON, json_column, values_of
+from keyed_estimator.formats import conform
+from keyed_estimator.formats.part import Writer
+from keyed_estimator.formats.safe_polars import pl
+
+
+class JsonLinesWriter(Writer):
+    """Writes one JSON object for each row."""
+
+    def _prepare(self, name: str, column: pa.Array, failures: Failures) -> pa.Array:
+        column = conform.maps_as_json(column)
+        if column.type == JSON:
+            return self._prepare_json(name, column)
+        if pa.types.is_decimal(column.type):
+            return pa.ExtensionArray.from_storage(JSON, column.cast(pa.string()))
+        if self._spec.is_binary(name):
+            column, _ = arrays.map_leaves(column, conform.as_b64_objects)
+        column, _ = arrays.map_leaves(self._as_text(name, column, failures), conform.as_printable)
+        if arrays.map_leaves(column, _not_finite)[1].size:
+            self._warn_of_nan(name)
+        return column
+
+    def _prepare_json(self, name: str, column: pa.Array) -> pa.Array:
+        """Replaces NaN by null in a column of JSON text, and text by bytes if it is binary."""
+        binary = self._spec.is_binary(name)
+        if not (binary or pc.any(pc.match_substring_regex(column.storage, "NaN|Inf")).as_py()):
+            return column
+
+        def prepared(value: Any) -> Any:
+            if isinstance(value, list):
+                return [prepared(item) for item in value]
+            if isinstance(value, dict) and "b64" not in value:
+                return {field: prepared(item) for field, item in value.items()}
+            if isinstance(value, float) and not math.isfinite(value):
+                self._warn_of_nan(name)
+                return None
+            return conform.as_written(value, True) if binary else value
+
+        return json_column([prepared(value) for value in values_of(column)])
+
+    def _warn_of_nan(self, name: str) -> None:
+        self._warn("nan", f"JSON has no NaN or infinity, so in {name!r} they are written as null.")
+
+    def _write(self, columns: Columns) -> None:
+        if all(column.type != JSON for column in columns.values()):
+            self._file.write(_json_lines(columns))
+            return
+        pieces: list[str | pa.Array] = []
+        for name, column in columns.items():
+            pieces += [("," if pieces else "{") + json.dumps(name) + ":", json_texts(column)]
+        lines = pc.binary_join_element_wise(*pieces, "}\n", "")
+        self._file.write(arrays.text_bytes(lines))
+
+
+def json_texts(column: pa.Array, null: str | None = "null") -> pa.Array:
+    """Returns the JSON text of each value of a prepared column."""
+    if column.type == JSON:
+        return column.storage.fill_null(null)
+    lines = pa.array(_json_lines({"": column}).splitlines(), pa.string())
+    texts = pc.utf8_slice_codeunits(lines, len('{"":'), -1)
+    return pc.if_else(column.is_null(), pa.scalar(null, pa.string()), texts)
+
+
+def _not_finite(values: pa.Array) -> conform.Converted:
+    if not pa.types.is_floating(values.type):
+        return values, arrays.NONE
+    return values, np.flatnonzero(arrays.mask(pc.invert(pc.is_finite(values))))
+
+
+def _json_lines(columns: Columns) -> bytes:
+    buffer = io.BytesIO()
+    pl.DataFrame(columns).write_ndjson(buffer)
+    return buffer.getvalue()

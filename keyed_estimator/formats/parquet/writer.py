@@ -1,0 +1,51 @@
+"""Writes Parquet."""
+
+from typing import BinaryIO
+
+import pyarrow as pa
+from pyarrow import parquet
+
+from keyed_estimator.core.rows import Columns, Failures
+from keyed_estimator.core.warnings import Warn
+from keyed_estimator.formats import conform
+from keyed_estimator.formats.part import PartSpec, TypedWriter
+
+_ROW_GROUP_BYTES = 16 << 20
+
+
+class ParquetWriter(TypedWriter):
+    """Collects rows into row groups. A part with no rows still has the job's schema."""
+
+    def __init__(self, file: BinaryIO, spec: PartSpec, warn: Warn) -> None:
+        super().__init__(file, spec, warn)
+        self._pending: list[pa.RecordBatch] = []
+        self._pending_bytes = 0
+        self._writer: parquet.ParquetWriter | None = None
+
+    def close(self) -> None:
+        if not self._writer and not self._pending:
+            types = {name: self._stored_type(name) for name in self._spec.types}
+            self._write({n: pa.nulls(0, conform.without_json(t)) for n, t in types.items()})
+        self._flush().close()
+
+    def _stored_type(self, name: str) -> pa.DataType:
+        spec = self._spec
+        return conform.stored_type(spec.types[name], spec.is_binary(name), name not in spec.carried)
+
+    def _prepare(self, name: str, column: pa.Array, failures: Failures) -> pa.Array:
+        return self._as_type(name, column, self._stored_type(name), failures)
+
+    def _write(self, columns: Columns) -> None:
+        self._pending.append(pa.record_batch(columns))
+        self._pending_bytes += self._pending[-1].nbytes
+        if self._pending_bytes > _ROW_GROUP_BYTES:
+            self._flush()
+
+    def _flush(self) -> parquet.ParquetWriter:
+        if self._writer is None:
+            schema = self._pending[0].schema
+            self._writer = parquet.ParquetWriter(self._file, schema, write_page_checksum=True)
+        if self._pending:
+            self._writer.write_table(pa.Table.from_batches(self._pending))
+        self._pending, self._pending_bytes = [], 0
+        return self._writer
