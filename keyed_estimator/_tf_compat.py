@@ -1,6 +1,7 @@
 """TensorFlow's private names, and what differs between its versions. Nothing else imports them."""
 
 import copy
+import functools
 import inspect
 import operator
 import sys
@@ -106,6 +107,12 @@ def eager_mode() -> AbstractContextManager[None]:
 def no_deprecation_warnings() -> AbstractContextManager[None]:
     """For calls that have no successor, whose warnings would send our users nowhere."""
     return deprecation.silence()
+
+
+@functools.cache
+def op_def(op: str) -> Any:
+    """Returns the definition of a type of op, or None if this process does not know it."""
+    return op_def_registry.get(op)
 
 
 def is_registered(op: str) -> bool:

@@ -3,6 +3,7 @@
 import argparse
 import logging
 import os
+import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -50,6 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:
         spare_the_collector()
     words = list(sys.argv[1:] if argv is None else argv)
+    words = _with_negative_values_joined(words)
     beam_options: list[str] = []
     if words[:1] == ["predict"] and "--" in words:
         cut = words.index("--")
@@ -70,3 +72,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             # The reader left, as `head` does. Python would complain again when it flushes at exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 141
+
+
+def _with_negative_values_joined(words: list[str]) -> list[str]:
+    """Writes `--pixel-range -1,1` with `=`, since argparse would take that value for a flag."""
+    joined: list[str] = []
+    for word in words:
+        if joined and joined[-1].startswith("--") and re.fullmatch(r"-[\d.]+,.*", word):
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    return joined

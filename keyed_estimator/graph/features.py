@@ -1,14 +1,23 @@
 """Recovers from the graph which features a signature parses from its tf.Examples."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import NamedTuple
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
-from keyed_estimator.core.signature import Feature
+from keyed_estimator.core.signature import Feature, Layout
 from keyed_estimator.graph.walk import Graph, Scope, canonical
 
 PARSERS = ("ParseExample", "ParseExampleV2", "ParseSingleExample")
+_RECORD_DECODERS = (
+    "ParseSequenceExample",
+    "ParseSequenceExampleV2",
+    "ParseSingleSequenceExample",
+    "DecodeProtoV2",
+)
 
 
 def parsed_features(
@@ -31,7 +40,8 @@ def parsed_features(
         serialized = scope.origin(parser.input[0])
         if serialized.node is None:
             features = by_input.setdefault(input_of[serialized.tensor], {})
-            for name, feature in _features_of(scope, parser):
+            for output in parser_outputs(parser, partial(_constant_input, scope, parser)):
+                name, feature = output.name, output.feature()
                 features[name] = max(features.get(name, feature), feature, key=_strictness)
     if not by_input:
         return None
@@ -39,46 +49,85 @@ def parsed_features(
     return name, dict(sorted(by_input[name].items()))
 
 
+def _constant_input(scope: Scope, node: NodeDef, index: int) -> np.ndarray | None:
+    return scope.constant(node.input[index])
+
+
 def _strictness(feature: Feature) -> tuple[bool, bool]:
     """Where two ops parse one feature, an Example has to satisfy the stricter."""
     return feature.required, feature.shape is not None
 
 
-def _features_of(scope: Scope, parser: NodeDef) -> Iterator[tuple[str, Feature]]:
-    attr, inputs = parser.attr, list(parser.input)
+class ParserOutput(NamedTuple):
+    """One feature of a parser node.
+
+    Attributes:
+        ports: The node's outputs that hold it, in the order of `Sparse`'s or `Ragged`'s fields.
+        shape: Of one row of a dense feature. It starts with -1 for a FixedLenSequenceFeature.
+        default: A dense feature's default: empty if it is required, None if it is not a constant.
+    """
+
+    name: str
+    dtype: str
+    layout: Layout
+    ports: tuple[int, ...]
+    shape: tuple[int, ...] = ()
+    default: np.ndarray | None = None
+
+    def feature(self) -> Feature:
+        if self.layout != "dense" or -1 in self.shape:  # The default of a sequence is only padding.
+            return Feature(self.dtype, None, required=False)
+        return Feature(self.dtype, self.shape, self.default is not None and not self.default.size)
+
+
+def parser_outputs(
+    parser: NodeDef, constant: Callable[[int], np.ndarray | None]
+) -> Iterator[ParserOutput]:
+    """Yields a parser's features. `constant` gives the value of the node's input at an index."""
+    attr = parser.attr
 
     def listed(name: str, field: str) -> list:
         # Reading an absent entry of a protobuf map would add it to the graph.
         return list(getattr(attr[name].list, field)) if name in attr else []
 
-    def constants(tensors: Sequence[str]) -> list[bytes]:
-        arrays = map(scope.constant, tensors)
+    def names(inputs: range) -> list[bytes]:
+        arrays = map(constant, inputs)
         return [name for array in arrays if array is not None for name in array.flat]
 
-    ragged: list[bytes] = []
+    def dtypes(name: str) -> list[str]:
+        return [tf.as_dtype(dtype).name for dtype in listed(name, "type")]
+
+    sparse_types, dense_types = dtypes("sparse_types"), dtypes("Tdense")
+    ragged_types, ragged = dtypes("ragged_value_types"), []
     if parser.op == "ParseExampleV2":
-        sparse, dense, ragged = (constants([tensor]) for tensor in inputs[2:5])
-        defaults = inputs[5:]
+        sparse, dense, ragged = (names(range(index, index + 1)) for index in (2, 3, 4))
+        first_default = 5
     elif parser.op == "ParseExample":
-        first_dense = 2 + attr["Nsparse"].i
-        first_default = first_dense + attr["Ndense"].i
-        sparse = constants(inputs[2:first_dense])
-        dense = constants(inputs[first_dense:first_default])
-        defaults = inputs[first_default:]
+        first_dense = 2 + len(sparse_types)
+        first_default = first_dense + len(dense_types)
+        sparse, dense = names(range(2, first_dense)), names(range(first_dense, first_default))
     else:
-        sparse, dense = listed("sparse_keys", "s"), listed("dense_keys", "s")
-        defaults = inputs[1:]
+        sparse, dense, first_default = listed("sparse_keys", "s"), listed("dense_keys", "s"), 1
 
-    for names, types in (sparse, "sparse_types"), (ragged, "ragged_value_types"):
-        for name, dtype in zip(names, listed(types, "type"), strict=False):
-            yield name.decode(), Feature(tf.as_dtype(dtype).name, None, required=False)
+    count = len(sparse_types)
+    for i, (name, dtype) in enumerate(zip(sparse, sparse_types, strict=False)):
+        yield ParserOutput(name.decode(), dtype, "sparse", (i, count + i, 2 * count + i))
+    shapes = listed("dense_shapes", "shape")
+    for i, (name, dtype, shape) in enumerate(zip(dense, dense_types, shapes, strict=False)):
+        sizes, default = tuple(dim.size for dim in shape.dim), constant(first_default + i)
+        yield ParserOutput(name.decode(), dtype, "dense", (3 * count + i,), sizes, default)
+    first = 3 * count + len(dense_types)
+    for i, (name, dtype) in enumerate(zip(ragged, ragged_types, strict=False)):
+        yield ParserOutput(
+            name.decode(), dtype, "ragged", (first + i, first + len(ragged_types) + i)
+        )
 
-    dense_specs = listed("Tdense", "type"), listed("dense_shapes", "shape"), defaults
-    for name, dtype, shape, default in zip(dense, *dense_specs, strict=False):
-        sizes = tuple(dim.size for dim in shape.dim)
-        if -1 in sizes:  # A FixedLenSequenceFeature, whose default is only padding.
-            yield name.decode(), Feature(tf.as_dtype(dtype).name, None, required=False)
-        else:
-            value = scope.constant(default)
-            required = value is not None and value.size == 0
-            yield name.decode(), Feature(tf.as_dtype(dtype).name, sizes, required)
+
+def record_input(graph: Graph, inputs: Mapping[str, str], fetches: Iterable[str]) -> str | None:
+    """Returns the input that is decoded as SequenceExamples or other messages, such as ELWC."""
+    input_of = {canonical(tensor): name for name, tensor in inputs.items()}
+    top = Scope(graph, input_of)
+    for scope, decoder in top.find(_RECORD_DECODERS, graph.needed_for(fetches, input_of)):
+        if (serialized := scope.origin(decoder.input[0])).node is None:
+            return input_of[serialized.tensor]
+    return None

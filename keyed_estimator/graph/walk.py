@@ -10,7 +10,7 @@ from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
-_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
 
 # Ops that hand on an input's values, or some of them, unchanged; and which input that is.
@@ -142,7 +142,7 @@ class Scope:
             return self.origin(node.input[_HANDS_ON[node.op]])
         if node.op == "IdentityN":
             return self.origin(node.input[index])
-        if node.op in _CALLS and (callees := self._graph.callees(node)):
+        if node.op in CALLS and (callees := self._graph.callees(node)):
             function = self._graph.functions[callees[0]]
             result = function.ret[function.signature.output_arg[index].name]
             return self._enter(node, callees[0]).origin(result)

@@ -3,11 +3,11 @@
 import os
 from collections.abc import Sequence
 
-import tensorflow as tf
 from google.protobuf import message, text_format
 from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, SignatureDef
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
+from keyed_estimator import storage
 from keyed_estimator.core.errors import ModelError, UsageError, quoted
 from keyed_estimator.savedmodel.locate import PROTO_FILES
 
@@ -17,15 +17,15 @@ _LOADER_ENTRIES = ("__saved_model_init_op", "__saved_model_train_op")
 
 def read_saved_model(export_dir: str) -> SavedModel:
     """Parses `saved_model.pb`, or else `saved_model.pbtxt`."""
-    paths = (os.path.join(export_dir, name) for name in PROTO_FILES)
-    path = next(filter(tf.io.gfile.exists, paths), None)
+    export_dir = os.fspath(export_dir)
+    paths = (storage.join(export_dir, name) for name in PROTO_FILES)
+    path = next(filter(storage.exists, paths), None)
     if path is None:
         raise UsageError(f"{export_dir} holds no saved_model.pb. Pass the folder of a SavedModel.")
     try:
-        with tf.io.gfile.GFile(path, "rb") as file:
-            content = file.read()
-    except tf.errors.OpError as error:
-        raise ModelError(f"Cannot read {path}: {error.message}") from error
+        content = storage.read_bytes(path)
+    except OSError as error:
+        raise ModelError(f"Cannot read {path}: {error.strerror or error}.") from error
     if content.startswith(b"version https://git-lfs"):
         raise ModelError(f"{path} is a Git LFS pointer, not the model. Run `git lfs pull`.")
     damaged = f"{path} is damaged or cut short. Copy or export the model again."

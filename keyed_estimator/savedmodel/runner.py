@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef, TensorInfo
 
+from keyed_estimator import storage
 from keyed_estimator.core.errors import GraphError, ModelError, UsageError, quoted
 from keyed_estimator.core.signature import (
     Backend,
@@ -21,10 +22,12 @@ from keyed_estimator.core.signature import (
     Text,
     choose_signature,
 )
+from keyed_estimator.core.vocabulary import Vocabulary
 from keyed_estimator.graph.walk import Graph
 from keyed_estimator.savedmodel import failures, op_libraries, proto
 from keyed_estimator.savedmodel.loaders import Loader, ObjectLoader, Parts, SessionLoader
 from keyed_estimator.savedmodel.signatures import signatures_of
+from keyed_estimator.savedmodel.vocabularies import read_vocabularies
 
 _log = logging.getLogger(__name__)
 
@@ -58,7 +61,7 @@ class LoadedModel:
     ) -> None:
         if threads is not None and threads < 1:
             raise UsageError(f"threads must be at least 1, or None, but is {threads!r}.")
-        self.export_dir = os.fspath(export_dir)
+        self.export_dir = storage.local_copy(os.fspath(export_dir))
         meta_graph = proto.choose_meta_graph(
             proto.read_saved_model(self.export_dir), tags, self.export_dir
         )
@@ -80,6 +83,7 @@ class LoadedModel:
             for name, signature_def in self.signature_defs.items()
         }
         self._lock = threading.Lock()
+        self._vocabularies: dict[str, dict[str, Vocabulary]] = {}
         self._closed = False
         self._session: Loader | None = None
         self._objects: Loader | None = None
@@ -124,6 +128,14 @@ class LoadedModel:
                 self._beyond_session.add(signature.name)
         assert self._objects is not None
         return self._run(self._objects, signature, parts, names)
+
+    def vocabularies(self, signature_name: str | None = None) -> dict[str, Vocabulary]:
+        """Returns the vocabulary of each input or feature that the signature looks up unchanged."""
+        signature = self._signature(signature_name)
+        if signature.name not in self._vocabularies:
+            found = read_vocabularies(self.export_dir, signature, self._tags)
+            self._vocabularies[signature.name] = found
+        return self._vocabularies[signature.name]
 
     def runs_in_session(self, signature_name: str | None = None) -> bool:
         """Whether a session loaded the export, and has not failed to run the named signature."""

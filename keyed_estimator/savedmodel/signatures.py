@@ -1,7 +1,7 @@
 """Turns SignatureDefs into plain descriptions, without loading the model."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import tensorflow as tf
 from tensorflow.core.framework.tensor_shape_pb2 import TensorShapeProto
@@ -9,10 +9,11 @@ from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, SignatureDef, 
 from tensorflow.core.protobuf.struct_pb2 import TypeSpecProto
 
 from keyed_estimator.core.signature import Layout, Shape, Signature, Tensor
-from keyed_estimator.graph.features import parsed_features
+from keyed_estimator.graph.features import parsed_features, record_input
 from keyed_estimator.graph.key_ops import may_be_batched
-from keyed_estimator.graph.walk import Graph
+from keyed_estimator.graph.walk import Graph, Scope, node_name
 from keyed_estimator.savedmodel import proto
+from keyed_estimator.savedmodel.composites import find_composites
 
 _METHODS = {f"tensorflow/serving/{name}": name for name in ("predict", "classify", "regress")}
 
@@ -25,7 +26,7 @@ def read_signatures(export_dir: str, tags: Sequence[str] | None = None) -> dict[
 
     Args:
         export_dir: The SavedModel's own folder, as `find_model` returns it.
-        tags: Of the meta graph. None means `serve`, else the only one.
+        tags: Of the MetaGraph. None means `serve`, else the only one.
     """
     saved_model = proto.read_saved_model(export_dir)
     return signatures_of(proto.choose_meta_graph(saved_model, tags, export_dir))
@@ -39,13 +40,7 @@ def signatures_of(meta_graph: MetaGraphDef) -> dict[str, Signature]:
         signature = from_signature_def(name, signature_def)
         if 0 < meta_graph.graph_def.versions.producer <= _LAST_WITHOUT_SCALAR_PLACEHOLDERS:
             signature = _scalars_as_unknown(signature)
-        inputs = {n: t.tensor_name for n, t in signature.inputs.items() if t.tensor_name}
-        takes_text = any(tensor.dtype == "string" for tensor in signature.inputs.values())
-        if takes_text and (
-            parsed := parsed_features(graph, inputs, all_tensor_names(signature_def.outputs))
-        ):
-            signature = dataclasses.replace(signature, example_input=parsed[0], features=parsed[1])
-        signatures[name] = signature
+        signatures[name] = _with_graph_facts(signature, meta_graph, graph)
     return signatures
 
 
@@ -54,7 +49,10 @@ def from_signature_def(name: str, signature_def: SignatureDef) -> Signature:
     return Signature(
         name=name,
         method=_METHODS.get(signature_def.method_name, signature_def.method_name),
-        inputs={n: _tensor(signature_def.inputs[n]) for n in sorted(signature_def.inputs)},
+        inputs={
+            n: replace(_tensor(signature_def.inputs[n]), has_default=n in signature_def.defaults)
+            for n in sorted(signature_def.inputs)
+        },
         outputs={n: _tensor(signature_def.outputs[n]) for n in sorted(signature_def.outputs)},
     )
 
@@ -85,12 +83,36 @@ def all_tensor_names(infos: Mapping[str, TensorInfo]) -> list[str]:
     return [tensor for name in sorted(infos) for tensor in tensor_names(infos[name])]
 
 
+def _with_graph_facts(signature: Signature, meta_graph: MetaGraphDef, graph: Graph) -> Signature:
+    """Adds what only the graph shows: defaults, ragged and sparse arguments, and what is parsed."""
+    fetches = all_tensor_names(meta_graph.signature_def[signature.name].outputs)
+    inputs = {
+        name: replace(tensor, has_default=True) if _has_constant_default(graph, tensor) else tensor
+        for name, tensor in signature.inputs.items()
+    }
+    composites = find_composites(meta_graph, graph, inputs, fetches)
+    signature = replace(signature, inputs=inputs, composites=composites)
+    if not any(tensor.dtype == "string" for tensor in inputs.values()):
+        return signature
+    dense = {name: tensor.tensor_name for name, tensor in inputs.items() if tensor.tensor_name}
+    if parsed := parsed_features(graph, dense, fetches):
+        return replace(signature, example_input=parsed[0], features=parsed[1])
+    return replace(signature, record_input=record_input(graph, dense, fetches))
+
+
+def _has_constant_default(graph: Graph, tensor: Tensor) -> bool:
+    """A default that is computed, such as by an input pipeline, is not meant for serving."""
+    node = graph.nodes.get(node_name(tensor.tensor_name))
+    is_optional = node is not None and node.op == "PlaceholderWithDefault"
+    return is_optional and Scope(graph).constant(tensor.tensor_name) is not None
+
+
 def _scalars_as_unknown(signature: Signature) -> Signature:
     inputs, outputs = (
-        {name: dataclasses.replace(t, shape=t.shape or None) for name, t in tensors.items()}
+        {name: replace(t, shape=t.shape or None) for name, t in tensors.items()}
         for tensors in (signature.inputs, signature.outputs)
     )
-    return dataclasses.replace(signature, inputs=inputs, outputs=outputs)
+    return replace(signature, inputs=inputs, outputs=outputs)
 
 
 def _tensor(info: TensorInfo) -> Tensor:
@@ -103,7 +125,12 @@ def _tensor(info: TensorInfo) -> Tensor:
         )
         if spec.type_spec_class != TypeSpecProto.RAGGED_TENSOR_SPEC and layout == "ragged":
             return Tensor("variant", None, layout=layout)  # An extension type: opaque.
-        shape, dtype = spec.type_state.tuple_value.values[:2]
+        shape, dtype, *ragged = spec.type_state.tuple_value.values
+        if ragged and not shape.tensor_shape_value.unknown_rank:
+            # Axes of a declared size after the last ragged one belong to the values.
+            sizes = list(_shape(shape.tensor_shape_value) or ())
+            sizes[ragged[0].int64_value] = None
+            return Tensor(_dtype(dtype.tensor_dtype_value), tuple(sizes), layout=layout)
         return Tensor(
             _dtype(dtype.tensor_dtype_value), _shape(shape.tensor_shape_value), layout=layout
         )

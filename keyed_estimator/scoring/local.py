@@ -43,7 +43,7 @@ def read_signature(spec: ScoringSpec) -> Signature:
     from keyed_estimator.savedmodel.signatures import read_signatures
 
     export = spec.model if spec.fingerprint else pin(spec).model
-    signatures = read_signatures(storage.local_copy(export), spec.options.tags or None)
+    signatures = read_signatures(export, spec.options.tags or None)
     return signatures[choose_signature(signatures, spec.options.signature, export)]
 
 
@@ -62,7 +62,7 @@ def open_backend(
                     "Export each version to a folder of its own, and start again."
                 )
             tags = spec.options.tags or None
-            model = LoadedModel(storage.local_copy(spec.model), tags=tags, threads=threads)
+            model = LoadedModel(spec.model, tags=tags, threads=threads)
             _models[identity] = model
             _newest.append(model)
         return LocalBackend(model, identity, spec)
@@ -81,7 +81,7 @@ class LocalBackend:
         return self._model.run(self.signature.name, feeds, outputs)
 
     def vocabularies(self) -> Mapping[str, Vocabulary]:
-        return {}
+        return self._model.vocabularies(self.signature.name)
 
     def optimizations(self) -> Collection[str]:
         return ()

@@ -9,7 +9,6 @@ import numpy as np
 from keyed_estimator import storage
 from keyed_estimator.core.signature import Signature
 from keyed_estimator.core.vocabulary import Vocabulary
-from keyed_estimator.scoring.options import ScoringOptions
 from keyed_estimator.scoring.spec import ScoringSpec
 from keyed_estimator.serving.remote.model import RemoteModel
 
@@ -50,11 +49,13 @@ class RemoteBackend:
     def __init__(self, model: RemoteModel, spec: ScoringSpec) -> None:
         self.model, self.signature = model, model.signature
         self._spec = spec
-        self._export = None
+        self._export: tuple[str, Signature] | None = None
         if spec.connection.features_from is not None:
-            options = ScoringOptions(signature=model.signature.name)
-            self._export = ScoringSpec(storage.absolute(spec.connection.features_from), options)
-            local = self._export.read_signature()
+            export = ScoringSpec.of(
+                spec.connection.features_from, signature=model.signature.name
+            ).pinned()
+            local = export.read_signature()
+            self._export = export.model, local
             self.signature = replace(
                 model.signature, record_input=local.record_input, composites=local.composites
             )
@@ -74,7 +75,11 @@ class RemoteBackend:
         return self.model.run(feeds, outputs)
 
     def vocabularies(self) -> Mapping[str, Vocabulary]:
-        return {}
+        if self._export is None:
+            return {}
+        from keyed_estimator.savedmodel.vocabularies import read_vocabularies
+
+        return read_vocabularies(storage.local_copy(self._export[0]), self._export[1])
 
     def optimizations(self) -> Collection[str]:
         return ()

@@ -1,0 +1,82 @@
+"""Reads a signature's vocabularies from an export's graph and assets. It loads no weights."""
+
+import os
+from collections.abc import Sequence
+
+from tensorflow.core.protobuf.meta_graph_pb2 import AssetFileDef, MetaGraphDef
+
+from keyed_estimator.core.signature import Signature
+from keyed_estimator.core.vocabulary import Vocabulary
+from keyed_estimator.graph.inline import InlinedGraph, Node, Value
+from keyed_estimator.graph.sources import find_sources
+from keyed_estimator.graph.vocabularies import find_vocabularies
+from keyed_estimator.graph.walk import Graph, canonical
+from keyed_estimator.savedmodel import proto
+from keyed_estimator.savedmodel.signatures import all_tensor_names, tensor_names
+
+_INITIALIZERS = ("saved_model_main_op", "legacy_init_op", "table_initializer")
+
+
+def read_vocabularies(
+    export_dir: str, signature: Signature, tags: Sequence[str] | None = None
+) -> dict[str, Vocabulary]:
+    """Returns the vocabulary of each input or feature that is looked up unchanged.
+
+    Args:
+        export_dir: The SavedModel's own folder, on a local disk.
+        tags: Of the MetaGraph. None means `serve`, else the only one.
+    """
+    dtypes = {
+        name: t.dtype for name, t in {**signature.inputs, **(signature.features or {})}.items()
+    }
+    if not any(dtype == "string" or "int" in dtype for dtype in dtypes.values()):
+        return {}
+    meta_graph = proto.choose_meta_graph(proto.read_saved_model(export_dir), tags, export_dir)
+    signature_def, graph = meta_graph.signature_def[signature.name], Graph(meta_graph.graph_def)
+    inlined = InlinedGraph(
+        graph, all_tensor_names(signature_def.outputs), all_tensor_names(signature_def.inputs)
+    )
+    columns = {source.values: source.name for source in find_sources(inlined, signature)}
+    for name, tensor in signature.inputs.items():
+        if tensor.layout != "dense":
+            values = tensor_names(signature_def.inputs[name])[tensor.layout == "sparse"]
+            columns[inlined.fed[canonical(values)]] = name
+    for name, composite in signature.composites.items():
+        values = composite.parts[composite.tensor.layout == "sparse"]
+        columns = {value: name if own == values else own for value, own in columns.items()}
+        dtypes[name] = composite.tensor.dtype
+    columns = {value: name for value, name in columns.items() if "float" not in dtypes[name]}
+    assets = _Assets(export_dir, meta_graph, graph)
+    return find_vocabularies(inlined, assets.initializer, columns, assets.read)
+
+
+class _Assets:
+    """The graph that runs when a model is loaded, and the files that the loader feeds to it."""
+
+    def __init__(self, export_dir: str, meta_graph: MetaGraphDef, graph: Graph) -> None:
+        collections = meta_graph.collection_def
+        stored = collections["saved_model_assets"].any_list.value
+        assets = [*meta_graph.asset_file_def, *(AssetFileDef.FromString(a.value) for a in stored)]
+        self._paths = {
+            canonical(asset.tensor_info.name): os.path.join(export_dir, "assets", asset.filename)
+            for asset in assets
+        }
+        ops = [op for name in _INITIALIZERS for op in collections[name].node_list.value]
+        if "__saved_model_init_op" in meta_graph.signature_def:
+            ops += all_tensor_names(meta_graph.signature_def["__saved_model_init_op"].outputs)
+        self.initializer = InlinedGraph(graph, [op for op in ops if op], self._paths)
+        self._assigned: dict[Node, Value] = {
+            node.inputs[0].node: node.inputs[1]
+            for node in self.initializer.nodes
+            if node.op == "AssignVariableOp"
+        }
+
+    def read(self, path: Value) -> bytes | None:
+        """Returns a file's content. A TF2 export passes its path through a variable."""
+        node = path.node
+        while node.op in ("Identity", "ReadVariableOp") or node in self._assigned:
+            node = (self._assigned.get(node) or node.inputs[0]).node
+        if node.name not in self._paths or not os.path.isfile(self._paths[node.name]):
+            return None
+        with open(self._paths[node.name], "rb") as file:
+            return file.read()
