@@ -3,10 +3,11 @@
 import argparse
 import json
 import shlex
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING
 
 from keyed_estimator.cli.arguments import add_names
+from keyed_estimator.core.no_value import is_nullable, is_padded
 
 if TYPE_CHECKING:
     from keyed_estimator.core.signature import Shape, Signature
@@ -42,8 +43,9 @@ def _report(info: "ModelInfo") -> Iterator[str]:
         yield from _table(list(_rows(signature)))
         yield f"  keys: {', '.join(signature.keys) or 'none'}"
         yield from _warnings(info, name)
+    yield from _columns_suggestion(info)
     if info.requests:
-        yield from _try_it(info)
+        yield from how_to_call(info, _best_to_call(info))
 
 
 def _rows(signature: "Signature") -> Iterator[tuple[str, ...]]:
@@ -54,6 +56,8 @@ def _rows(signature: "Signature") -> Iterator[tuple[str, ...]]:
                 note = "serialized tf.Examples"
             elif tensor.layout != "dense":
                 note = tensor.layout
+            elif kind == "input" and is_nullable(tensor.tensor_name):
+                note = "padded list" if is_padded(tensor.tensor_name) else "nullable"
             else:
                 note = "key" if name in signature.keys else ""
             yield kind, name, tensor.dtype, _shape(tensor.shape, "any shape"), note
@@ -77,11 +81,49 @@ def _warnings(info: "ModelInfo", signature: str | None) -> Iterator[str]:
     return (f"  warning: {w.message}" for w in info.warnings if w.signature == signature)
 
 
-def _try_it(info: "ModelInfo") -> Iterator[str]:
+def how_to_call(info: "ModelInfo", signature: str) -> Iterator[str]:
+    """Yields the lines that show how to serve the model and call one of its signatures."""
+    if signature not in info.requests:
+        yield f"\nREST cannot carry every tensor of {signature}. Use gRPC, or pass --select."
+        return
     serve = ["keyed-estimator", "serve", "--model_base_path", info.export_dir]
     if info.tags and info.tags != ("serve",):
         serve += ["--saved_model_tags", ",".join(info.tags)]
-    name = min(info.requests, key=lambda name: name != info.default_signature)
     yield "\nTo try it, serve it and send it made-up values:"
     yield f"  {shlex.join(serve)}"
-    yield f"  {info.requests[name]}"
+    yield f"  {info.requests[signature]}"
+
+
+def _best_to_call(info: "ModelInfo") -> str:
+    """Prefers a keyed signature, then one of those that takes plain JSON, then the default."""
+
+    def rank(name: str) -> tuple[bool, ...]:
+        signature = info.signatures[name]
+        is_keyed = bool(signature.keys)
+        return is_keyed, is_keyed and not signature.example_input, name == info.default_signature
+
+    return max(info.requests, key=rank)
+
+
+def _columns_suggestion(info: "ModelInfo") -> Iterator[str]:
+    """Suggests `add-key --columns`, unless a keyed signature already takes plain inputs."""
+    signatures = info.signatures
+    parsing = [name for name, signature in signatures.items() if signature.features]
+    if not parsing or any(s.keys and not s.example_input for s in signatures.values()):
+        return
+    source = signatures[
+        max(parsing, key=lambda n: (bool(signatures[n].keys), n == info.default_signature))
+    ]
+    command = ["keyed-estimator", "add-key", info.export_dir, "keyed"]
+    if not source.keys:
+        floats = [n for n, feature in (source.features or {}).items() if feature.dtype == "float32"]
+        command += ["--key", _unused("id", [*source.outputs, *floats])]
+    command += ["--as", _unused("json", signatures)]
+    if source.name != info.default_signature:
+        command += ["--signature", source.name]
+    yield "\nIt takes serialized tf.Examples. To make a copy that takes plain JSON with a key:"
+    yield f"  {shlex.join([*command, '--columns'])}"
+
+
+def _unused(name: str, taken: Collection[str]) -> str:
+    return _unused(f"{name}2", taken) if name in taken else name

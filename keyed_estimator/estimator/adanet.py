@@ -1,4 +1,4 @@
-"""What AdaNet needs: a shim to run on TensorFlow 2.15, and care to export the right candidate."""
+"""Lets AdaNet run on TensorFlow 2.15, and makes it export its best candidate's outputs."""
 
 import re
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ _SUBNETWORK_SCOPE = re.compile(r"(^|/)adanet/iteration_\d+/subnetwork_")
 def enable_adanet() -> None:
     """Lets AdaNet 0.9 train on TensorFlow 2.15, with keys or without. Call it before `train()`.
 
-    AdaNet imports one module from a place that TensorFlow has since left. This puts it back, for
+    AdaNet imports one module from a path that TensorFlow no longer has. This restores that path for
     the whole process, and changes nothing else.
     """
     _tf_compat.require_estimator("AdaNet")
@@ -24,7 +24,7 @@ def enable_adanet() -> None:
 
 
 def building_subnetwork() -> bool:
-    """Whether AdaNet is building one of an ensemble's members, of which it keeps only the logits.
+    """Returns whether AdaNet is building an ensemble member, of which it keeps only the logits.
 
     It builds frozen members in PREDICT mode even while it trains, on data that has no key.
     """
@@ -36,19 +36,19 @@ def follow_best_candidate(spec: Any, key: str) -> Any:
 
     AdaNet picks the best candidate's Classify and Regress outputs. For a Predict signature it
     copies the *first* candidate's outputs and calls `update` with the best one's predictions.
-    `scores` is not a prediction's name, so the first candidate's would be served, in silence.
+    `scores` is not a prediction's name, so the first candidate's would be served with no error.
     """
     signatures = dict(spec.export_outputs)
     for name, output in spec.export_outputs.items():
         if isinstance(output, tf.estimator.export.PredictOutput):
             signatures[name] = _CandidateSignature(_CandidateOutputs(output.outputs, name, key))
-    # The way back from a candidate's key to its signatures, which `update` takes.
+    # `update` uses this to find a candidate's signatures from its key tensor.
     spec.predictions[key].candidate_signatures = signatures
     return spec._replace(export_outputs=signatures)
 
 
 class _CandidateOutputs(dict[str, tf.Tensor]):
-    """One signature's outputs: an ordinary dict to all but AdaNet."""
+    """One signature's outputs: a dict whose `update` recognizes AdaNet's call."""
 
     def __init__(self, outputs: Mapping[str, tf.Tensor], signature: str, key: str) -> None:
         super().__init__(outputs)
@@ -63,7 +63,7 @@ class _CandidateOutputs(dict[str, tf.Tensor]):
             return
         candidates, index = _choice_behind(best_key)
         for name, tensor in list(self.items()):
-            if not is_key_tensor(tensor.name):  # All have the same keys, and these bear the mark.
+            if not is_key_tensor(tensor.name):  # Keys are the same for every candidate.
                 outputs = [signatures[self._signature].outputs[name] for signatures in candidates]
                 self[name] = tf.stack(outputs)[index]
 

@@ -75,7 +75,7 @@ class KeyedHead(_tf_compat.estimator_class("Head")):  # type: ignore[misc]
             return spec
         return adanet.follow_best_candidate(self._keys.add_to(spec, features), self._first_key)
 
-    # The rest is the inner head's. What `Head` defines must be named, or it would hide that.
+    # The rest is delegated. `__getattr__` is not called for what `Head` defines, hence these.
 
     @property
     def name(self) -> str | None:
@@ -103,6 +103,6 @@ class KeyedHead(_tf_compat.estimator_class("Head")):  # type: ignore[misc]
         return self._head.update_metrics(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        if name == "_head" or name.startswith("__"):  # `copy` and `pickle` ask before __init__.
+        if name == "_head" or name.startswith("__"):  # `copy` and `pickle` skip __init__.
             raise AttributeError(name)
         return getattr(self._head, name)

@@ -1,4 +1,4 @@
-"""Lets an export take the keys that its head or estimator hands on."""
+"""Lets an export take the keys that its head or estimator returns."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -80,7 +80,7 @@ def _with_keys(receiver: Any, specs: Mapping[str, key_ops.Spec]) -> Any:
     else:
         added = {name: tf.compat.v1.placeholder(*spec, name="key") for name, spec in new.items()}
         inputs |= added
-    # An alternative that starts after the parser has to be handed the keys.
+    # An alternative that starts after the parser needs the keys as inputs.
     alternatives = {
         name: tensors if any(t is serialized for t in tensors.values()) else {**added, **tensors}
         for name, tensors in (receiver.receiver_tensors_alternatives or {}).items()
@@ -90,7 +90,7 @@ def _with_keys(receiver: Any, specs: Mapping[str, key_ops.Spec]) -> Any:
 
 
 def _example_input(receiver: Any) -> tf.Tensor | None:
-    """The input that the receiver parses as tf.Examples, if it does."""
+    """Returns the input that the receiver parses as tf.Examples, if there is one."""
     inputs = {n: t.name for n, t in receiver.receiver_tensors.items() if isinstance(t, tf.Tensor)}
     features = tf.nest.flatten(list(receiver.features.values()), expand_composites=True)
     graph = Graph(tf.compat.v1.get_default_graph().as_graph_def())

@@ -14,7 +14,7 @@ _log = logging.getLogger(__name__)
 
 
 class Keys:
-    """Which features to hand on as keys. `names` of None means all of them."""
+    """Which features to return as keys. `names` of None means all of them."""
 
     def __init__(
         self, names: str | Iterable[str] | None, sparse_default_values: Mapping[str, Any] | None
@@ -28,9 +28,9 @@ class Keys:
                 f"but got {sparse_default_values!r}."
             )
         self._defaults = dict(sparse_default_values or {})
-        if self.names and (strays := sorted(set(self._defaults) - set(self.names))):
+        if self.names and (unknown := sorted(set(self._defaults) - set(self.names))):
             raise UsageError(
-                f"sparse_default_values names {quoted(strays)}, but the keys are "
+                f"sparse_default_values names {quoted(unknown)}, but the keys are "
                 f"{quoted(self.names)}. Give defaults for keys only."
             )
 
@@ -80,7 +80,7 @@ class Keys:
             example = "" if key.dtype == tf.string else -1
             raise UsageError(
                 f"The key {name!r} is sparse, so a row may have no value for it. "
-                f"Say what stands in: sparse_default_values={ {name: example} }."
+                f"Give a default: sparse_default_values={ {name: example} }."
             )
         try:
             default = tf.constant(self._defaults[name], key.dtype, shape=[])
@@ -109,7 +109,7 @@ class _Name(str):
 
 
 def _outputs_to_key(name: str, output: Any) -> Mapping[str, tf.Tensor] | None:
-    """A signature's outputs, or None if it is to stay as it is.
+    """Returns a signature's outputs, or None if the signature should not change.
 
     Classify and Regress have no room for a key, so the default signature turns into Predict.
     """
@@ -142,14 +142,16 @@ def _with_keys(
         )
     batched = any(key_ops.may_be_batched(spec.shape) for spec in _specs(outputs).values())
     evidence = outputs if batched else predictions
-    witnesses = [evidence[name] for name in key_ops.likeliest_batched(_specs(evidence))]
+    references = [evidence[name] for name in key_ops.likeliest_batched(_specs(evidence))]
     for name, key in keys.items():
-        if witnesses and not any(key.shape[:1].is_compatible_with(w.shape[:1]) for w in witnesses):
+        if references and not any(
+            key.shape[:1].is_compatible_with(w.shape[:1]) for w in references
+        ):
             raise UsageError(
                 f"The key {name!r} has the shape {key.shape}, and the predictions have "
-                f"{witnesses[0].shape}. Give it one value for each row."
+                f"{references[0].shape}. Give it one value for each row."
             )
-    return {**outputs, **key_ops.marked_keys(keys, witnesses)}
+    return {**outputs, **key_ops.marked_keys(keys, references)}
 
 
 def _specs(tensors: Mapping[Any, Any]) -> dict[Any, key_ops.Spec]:

@@ -13,8 +13,8 @@ from keyed_estimator.core.errors import UsageError
 from keyed_estimator.core.keys import KEY_DTYPES, KEY_MARK
 from keyed_estimator.core.signature import Shape
 
-# Each costs a few nodes, and a model may have hundreds of outputs.
-_MOST_WITNESSES = 4
+# How many tensors a key's length is compared with. Each costs a few nodes.
+_MAX_REFERENCES = 4
 
 
 class Spec(NamedTuple):
@@ -40,7 +40,7 @@ def key_dtype(name: str, dtype: Any) -> tf.DType:
 def parse_keys(serialized: tf.Tensor, specs: Mapping[str, Spec]) -> dict[str, tf.Tensor]:
     """Reads keys from tf.Examples, and refuses an Example that lacks one.
 
-    The op is one of their own, so signatures that return no key go on working without it.
+    The keys get their own parse op, so signatures that return no key do not require one.
     """
     stored = [tf.string if spec.dtype == tf.string else tf.int64 for spec in specs.values()]
     parsed = tf.raw_ops.ParseExample(
@@ -59,30 +59,23 @@ def parse_keys(serialized: tf.Tensor, specs: Mapping[str, Spec]) -> dict[str, tf
 
 
 def marked_keys(
-    keys: Mapping[str, tf.Tensor], witnesses: Sequence[tf.Tensor]
+    keys: Mapping[str, tf.Tensor], references: Sequence[tf.Tensor]
 ) -> dict[str, tf.Tensor]:
-    """Returns the keys under the name that marks them, once each is known to have one entry a row.
+    """Marks the keys, and adds a check that each has one entry for each row.
 
     Args:
         keys: The first dimension of each is the batch.
-        witnesses: Tensors whose first dimension may be the batch. A shape does not say which
+        references: Tensors whose first dimension may be the batch. A shape does not say which
             really is, so a key has to match one of them. With none, nothing is checked.
     """
-    if not witnesses:
+    if not references:
         return {name: tf.identity(key, name=KEY_MARK) for name, key in keys.items()}
-    zero, one = tf.constant([0]), tf.constant([1])
-
-    def length(tensor: tf.Tensor) -> tf.Tensor:
-        # Not tf.shape, which would fold a declared shape into a constant: nothing enforces one.
-        # The appended 1 makes a scalar count as one row.
-        return tf.slice(tf.concat([tf.raw_ops.Shape(input=tensor), one], axis=0), zero, one)
-
-    rows = tf.concat([length(tensor) for tensor in witnesses[:_MOST_WITNESSES]], axis=0)
+    rows = tf.concat([first_dimension(t) for t in references[:_MAX_REFERENCES]], axis=0)
     marked = {}
     for name, key in keys.items():
-        count = length(key)
+        count = first_dimension(key)
         check = tf.raw_ops.Assert(
-            condition=tf.reduce_any(tf.equal(count, rows), zero),
+            condition=tf.reduce_any(tf.equal(count, rows), [0]),
             data=[f"The key {name} needs one value for each row. Keys and rows:", count, rows],
         )
         with tf.control_dependencies([check]):
@@ -90,15 +83,21 @@ def marked_keys(
     return marked
 
 
+def first_dimension(tensor: tf.Tensor) -> tf.Tensor:
+    """Returns a vector that holds the tensor's number of rows. A scalar counts as one row."""
+    # tf.shape would fold a declared shape into a constant, but a server does not enforce one.
+    return tf.slice(tf.concat([tf.raw_ops.Shape(input=tensor), [1]], axis=0), [0], [1])
+
+
 def may_be_batched(shape: Shape | None) -> bool:
-    """Whether a tensor of this shape can have any number of rows."""
+    """Returns whether a tensor of this shape can have any number of rows."""
     return shape is None or shape[:1] == (None,)
 
 
 def likeliest_batched(tensors: Mapping[Any, Spec]) -> list[Any]:
     """Names the tensors that are the best evidence of the number of rows.
 
-    Among equals numbers come before text, which is dear to compute if nobody asked for it.
+    Numeric tensors are preferred, because text is costly to compute when it was not requested.
     """
 
     def evidence(name: Any) -> tuple[bool, ...]:
@@ -110,7 +109,7 @@ def likeliest_batched(tensors: Mapping[Any, Spec]) -> list[Any]:
 
 
 def _narrowed(name: str, key: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
-    """Casts a key, since an Example holds only int64. A bare cast would wrap round in silence."""
+    """Casts a key from int64, with a range check. A plain cast would overflow silently."""
     narrow = tf.cast(key, dtype)
     fits = tf.reduce_all(tf.equal(tf.cast(narrow, key.dtype), key))
     check = tf.raw_ops.Assert(condition=fits, data=[f"The key {name} does not fit {dtype.name}."])

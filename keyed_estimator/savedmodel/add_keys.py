@@ -8,96 +8,110 @@ from typing import Any
 from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
+from keyed_estimator import storage
 from keyed_estimator.core.errors import UsageError
+from keyed_estimator.core.keys import as_names
+from keyed_estimator.core.signature import Signature
+from keyed_estimator.graph.walk import Graph
 from keyed_estimator.savedmodel import proto
 from keyed_estimator.savedmodel.keying import folder, object_graph, plan, warmup
 from keyed_estimator.savedmodel.keying.changes import Change, change_of
+from keyed_estimator.savedmodel.keying.columns import ColumnChoice
 from keyed_estimator.savedmodel.keying.fragment import Fragment
 from keyed_estimator.savedmodel.keying.signature_def import keyed_signature_def
 from keyed_estimator.savedmodel.locate import PROTO_FILES, find_model
 from keyed_estimator.savedmodel.signatures import from_signature_def, signatures_of
 
-# The copy is another model, so it must not carry its source's identity.
+# The copy is a different model, so it must not keep its source's fingerprint.
 _FINGERPRINT_FILE = "fingerprint.pb"
 
 
 def add_keys(
     model: str | os.PathLike[str],
     out: str | os.PathLike[str],
-    keys: Mapping[str, Any] | str | Iterable[str],
+    keys: Mapping[str, Any] | str | Iterable[str] = (),
     *,
     as_: str | None = None,
     signature: str | None = None,
     tags: Sequence[str] | None = None,
-) -> Path:
+    columns: ColumnChoice | None = None,
+    nullable: bool = False,
+    select: str | Iterable[str] | None = None,
+) -> Any:
     """Writes a copy of a SavedModel that returns each row's key beside its outputs.
 
     Every Predict signature gains the keys. So does `serving_default`, which becomes Predict if it
     was Classify or Regress, and is added if it was missing. A raw signature takes a key as one
     more input, and a tf.Example signature reads it from the Example. Warm-up requests gain the
-    keys too. The source is only read, and the copy appears whole or not at all.
+    keys too. The source is only read, and the copy appears completely or not at all.
 
     Args:
-        model: A SavedModel, a folder of versions, or a trainer's folder.
-        out: A new or empty local folder. From a folder of versions, the copy is `out/VERSION`.
+        model: A SavedModel, a folder of versions, or a trainer's folder, on any store.
+        out: A new or empty folder on any store. From a folder of versions, the copy is
+            `out/VERSION`.
         keys: Such as `"id"`, `["store", "day:int32"]` or `{"id": tf.int64}`. With no dtype, a key
-            has the one that the model already reads it as, or else is a string.
-        as_: Leaves every signature as it is, and adds one keyed copy under this name.
-        signature: The one that `as_` copies. None means the default signature.
-        tags: Of the one meta graph to key. None means all those tagged `serve`, or if there is
-            none, all that have a signature to key.
+            has the one that the model already reads it as, or else is a string. With `columns`,
+            a signature that already has keys needs none.
+        as_: Leaves every signature as it is, and adds one keyed copy under this name. With
+            `columns`, the name may be `serving_default`, which is then replaced.
+        signature: The signature that `as_` copies. None means the default signature.
+        tags: The tags of the one meta graph to key. None means all those tagged `serve`, or if
+            there is none, all that have a signature to key.
+        columns: Gives the new signature one input for each feature, in place of serialized
+            tf.Examples. True means every feature. Otherwise it names them, as in
+            `["age", "tags:3"]` or `{"age": None, "tags": 3}`, where 3 is the number of values
+            that a variable-length feature takes in each row.
+        nullable: Whether `""`, NaN and the smallest int64 in a column mean "no value".
+        select: The outputs that the new signature returns beside the keys. None means all.
 
     Returns:
-        The folder of the new SavedModel.
+        The folder of the new SavedModel: a `Path` if it is local, and otherwise its URL.
 
     Raises:
-        UsageError: A key clashes with an output or an input's dtype, or `out` is in use.
+        UsageError: An argument does not fit the model, or `out` is in use. Nothing is written.
         ModelError: The source is damaged, or the copy cannot be written.
     """
-    return write_keyed_copy(model, out, keys, as_=as_, signature=signature, tags=tags)[0]
+    request = plan.Request(
+        keys=plan.key_dtypes(keys),
+        name=as_,
+        source=signature,
+        columns=None if columns is False else columns,
+        nullable=nullable,
+        select=as_names(select, "--select"),
+    )
+    target, _ = write_keyed_copy(os.fspath(model), os.fspath(out), request, tags)
+    return Path(target) if storage.is_local(target) else target
 
 
 def write_keyed_copy(
-    model: str | os.PathLike[str],
-    out: str | os.PathLike[str],
-    keys: Mapping[str, Any] | str | Iterable[str],
-    *,
-    as_: str | None,
-    signature: str | None,
-    tags: Sequence[str] | None,
-) -> tuple[Path, list[Change]]:
-    """Does as `add_keys`, and also says what the copy changes for its callers."""
-    dtypes = plan.key_dtypes(keys)
-    if as_ is None and signature is not None:
-        raise UsageError("--signature says which signature --as copies. Pass --as NAME too.")
-    if as_ is not None and (not as_ or as_.startswith("__")):
-        raise UsageError(f"--as takes a name for the new signature, such as keyed, not {as_!r}.")
+    model: str, out: str, request: plan.Request, tags: Sequence[str] | None
+) -> tuple[str, list[Change]]:
+    """Writes the copy. Returns its folder, and what it changes for the model's callers."""
     export_dir = find_model(model)
-    target = folder.destination(os.fspath(model), export_dir, os.fspath(out))
+    target = folder.destination(model, export_dir, out)
 
     saved_model = proto.read_saved_model(export_dir)
     edits: dict[str, plan.Edit] = {}
+    all_signatures: dict[str, Signature] = {}
     for meta_graph in _meta_graphs_to_key(saved_model, tags, export_dir):
         signatures = signatures_of(meta_graph)
-        if as_ is None:
-            planned = plan.plan_in_place(signatures, dtypes, export_dir)
-        else:
-            planned = plan.plan_copy(signatures, dtypes, export_dir, signature, as_)
+        planned = plan.plan_edits(signatures, Graph(meta_graph.graph_def), request, export_dir)
         _apply(meta_graph, planned)
         edits = {edit.name: edit for edit in planned} | edits
+        all_signatures = signatures | all_signatures
 
     with folder.staged(target) as staging:
         folder.copy_contents(export_dir, staging, skip=(*PROTO_FILES, _FINGERPRINT_FILE))
         (staging / PROTO_FILES[0]).write_bytes(saved_model.SerializeToString(deterministic=True))
-        if as_ is None and (staging / warmup.WARMUP_FILE).exists():
-            warmup.rewrite_warmup(str(staging / warmup.WARMUP_FILE), list(edits.values()))
+        replacing = [edit for edit in edits.values() if edit.replaces]
+        warmup.rewrite_warmup(str(staging), replacing, all_signatures)
     return target, [change_of(edits[name]) for name in sorted(edits)]
 
 
 def _meta_graphs_to_key(
     saved_model: SavedModel, tags: Sequence[str] | None, export_dir: str
 ) -> list[MetaGraphDef]:
-    """The meta graphs to key, with the plain `serve` one first."""
+    """Returns the meta graphs to key, with the plain `serve` one first."""
     if tags is not None:
         return [proto.choose_meta_graph(saved_model, tags, export_dir)]
     graphs = [

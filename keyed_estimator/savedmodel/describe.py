@@ -15,7 +15,7 @@ from keyed_estimator.savedmodel.pitfalls import Pitfall, find_pitfalls
 from keyed_estimator.savedmodel.sample_request import curl_command
 from keyed_estimator.savedmodel.signatures import signatures_of
 
-# Where `keyed-estimator serve` and TensorFlow Serving put a model that was given no name.
+# Where `keyed-estimator serve` and TensorFlow Serving serve a model that was given no name.
 _URL = "http://127.0.0.1:8501/v1/models/default"
 
 
@@ -25,11 +25,11 @@ class ModelInfo:
 
     Attributes:
         export_dir: The SavedModel's own folder.
-        tensorflow_version: The one that wrote it; empty if the export does not say.
-        tags: Of the meta graph that is described.
-        other_tags: Of each other meta graph.
-        signatures: By name.
-        default_signature: The one that is scored when none is named, if there is one.
+        tensorflow_version: The version that wrote it, or empty if the export does not say.
+        tags: The tags of the meta graph that is described.
+        other_tags: The tags of each other meta graph.
+        signatures: Each signature, by name.
+        default_signature: The signature that is used when none is named, if there is one.
         requests: For each signature that REST can call, a `curl` command with made-up values.
         warnings: What would break keyed serving.
     """
@@ -44,7 +44,7 @@ class ModelInfo:
     warnings: tuple[Pitfall, ...]
 
     def as_dict(self) -> dict[str, Any]:
-        """The same, fit for `json.dumps`, with each signature's `keys` spelt out."""
+        """Returns these fields for `json.dumps`, with each signature's `keys` added."""
         result = dataclasses.asdict(self)
         for name, signature in self.signatures.items():
             result["signatures"][name]["keys"] = signature.keys
@@ -56,7 +56,7 @@ def describe(model: str | os.PathLike[str], *, tags: Sequence[str] | None = None
 
     Args:
         model: A SavedModel, a folder of versions, or a trainer's folder.
-        tags: Of the meta graph. None means `serve`, or failing that the first.
+        tags: The tags of the meta graph to describe. None means `serve`, else the first.
 
     Raises:
         UsageError: There is no such model or meta graph.
@@ -65,11 +65,11 @@ def describe(model: str | os.PathLike[str], *, tags: Sequence[str] | None = None
     export_dir = find_model(model)
     saved_model = proto.read_saved_model(export_dir)
     tag_sets = [proto.tags_of(graph) for graph in saved_model.meta_graphs]
-    if tags is None:  # This is how one learns the tags, so it never asks for them.
+    if tags is None:  # Users run this to learn the tags, so it must work without them.
         tags = min(tag_sets, key=lambda tags: (tags != ("serve",), "serve" not in tags))
     meta_graph = proto.choose_meta_graph(saved_model, tags, export_dir)
     signatures, graph = signatures_of(meta_graph), Graph(meta_graph.graph_def)
-    warnings = find_pitfalls(meta_graph, graph, signatures)
+    warnings = find_pitfalls(export_dir, meta_graph, graph, signatures)
     unbatched = {warning.signature for warning in warnings if warning.code == "no_batch_dimension"}
     return ModelInfo(
         export_dir=export_dir,

@@ -1,15 +1,17 @@
 """Finds what would break keyed serving, before a server or a job does."""
 
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 
 from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 
-from keyed_estimator.core.errors import quoted
+from keyed_estimator.core.errors import ModelError, quoted
 from keyed_estimator.core.signature import Signature, Tensor
 from keyed_estimator.graph.key_ops import may_be_batched
 from keyed_estimator.graph.walk import Graph, Scope, canonical
-from keyed_estimator.savedmodel import proto
+from keyed_estimator.savedmodel import proto, warmup
 from keyed_estimator.savedmodel.op_libraries import unknown_ops
 from keyed_estimator.savedmodel.sample_request import fits_json
 from keyed_estimator.savedmodel.signatures import all_tensor_names, fixed_batch_size
@@ -22,7 +24,7 @@ class Pitfall:
     """Something that would break keyed serving.
 
     Attributes:
-        code: Stable, for programs; docs/existing-models.md lists them.
+        code: A stable name, for programs; docs/existing-models.md lists them.
         message: What is wrong, and what to do.
         signature: None if it concerns the whole model.
     """
@@ -33,21 +35,29 @@ class Pitfall:
 
 
 def find_pitfalls(
-    meta_graph: MetaGraphDef, graph: Graph, signatures: Mapping[str, Signature]
+    export_dir: str, meta_graph: MetaGraphDef, graph: Graph, signatures: Mapping[str, Signature]
 ) -> list[Pitfall]:
-    """The model's pitfalls, and then each signature's."""
-    pitfalls = [Pitfall(*found) for found in _of_model(meta_graph, graph, signatures)]
+    """Returns the pitfalls of the whole model, and then those of each signature."""
+    of_model = chain(
+        _check_model(meta_graph, graph, signatures),
+        _check_variables(meta_graph, graph, signatures),
+        _check_warmup(export_dir, signatures),
+    )
+    pitfalls = [Pitfall(*found) for found in of_model]
     for name, signature in signatures.items():
         feeds = all_tensor_names(meta_graph.signature_def[name].inputs)
-        for check in _inputs, _outputs, _keys:
+        for check in _check_inputs, _check_outputs, _check_keys:
             pitfalls += [Pitfall(*found, name) for found in check(signature, graph, feeds)]
     return pitfalls
 
 
+# The code and the message of each pitfall.
 Found = Iterator[tuple[str, str]]
 
 
-def _of_model(meta_graph: MetaGraphDef, graph: Graph, signatures: Mapping[str, Signature]) -> Found:
+def _check_model(
+    meta_graph: MetaGraphDef, graph: Graph, signatures: Mapping[str, Signature]
+) -> Found:
     if missing := unknown_ops(graph):
         yield (
             "missing_op",
@@ -79,7 +89,61 @@ def _of_model(meta_graph: MetaGraphDef, graph: Graph, signatures: Mapping[str, S
         )
 
 
-def _inputs(signature: Signature, graph: Graph, feeds: list[str]) -> Found:
+def _check_variables(
+    meta_graph: MetaGraphDef, graph: Graph, signatures: Mapping[str, Signature]
+) -> Found:
+    """Finds variables of a TF2 export that a signature reads but a session never restores."""
+
+    def variables(fetches: list[str]) -> set[bytes]:
+        handles = [node for node in graph.needed_for(fetches, ()) if node.op == "VarHandleOp"]
+        return {node.attr["shared_name"].s or node.name.encode() for node in handles}
+
+    def outputs(names: Iterable[str]) -> list[str]:
+        return [
+            t for name in names for t in all_tensor_names(meta_graph.signature_def[name].outputs)
+        ]
+
+    init_op = outputs({"__saved_model_init_op"} & meta_graph.signature_def.keys())
+    restored = variables([meta_graph.saver_def.restore_op_name, *init_op])
+    if meta_graph.HasField("object_graph_def") and variables(outputs(signatures)) - restored:
+        yield (
+            "not_for_session",
+            "A session does not restore all of this model's variables, so TensorFlow Serving "
+            "cannot run it. This happens to a Keras 3 model saved with tf.saved_model.save(). "
+            "Export it with model.export().",
+        )
+
+
+def _check_warmup(export_dir: str, signatures: Mapping[str, Signature]) -> Found:
+    try:
+        logs = warmup.read_warmup(export_dir)
+    except ModelError as error:
+        yield "warmup_damaged", str(error)
+        return
+    if len(logs) > warmup.MAX_RECORDS:
+        yield (
+            "warmup_too_long",
+            f"The warm-up file has {len(logs):,} records. TensorFlow Serving fails to load a model "
+            f"with more than {warmup.MAX_RECORDS:,}. add-key drops the rest from its copy.",
+        )
+    if any(warmup.exceeds_batch_size(log, signatures) for log in logs):
+        yield (
+            "warmup_too_large",
+            f"A warm-up request has more than {warmup.DEFAULT_MAX_BATCH_SIZE:,} rows. With "
+            "batching on, TensorFlow Serving fails to load the model unless max_batch_size is "
+            "raised. add-key cuts such requests in its copy.",
+        )
+
+
+def _check_inputs(signature: Signature, graph: Graph, feeds: list[str]) -> Found:
+    for tensor, count in Counter(map(canonical, feeds)).items():
+        if count > 1:
+            names = [n for n, t in signature.inputs.items() if canonical(t.tensor_name) == tensor]
+            yield (
+                "fed_twice",
+                f"The inputs {quoted(names)} are the same tensor, which TensorFlow Serving refuses "
+                "to feed twice. Export the signature with only one of them.",
+            )
     for name, tensor in signature.inputs.items():
         if not may_be_batched(tensor.shape):
             takes = f"a fixed batch size of {tensor.shape[0]}" if tensor.shape else "no batch"
@@ -94,7 +158,7 @@ def _inputs(signature: Signature, graph: Graph, feeds: list[str]) -> Found:
             yield "not_json", f"{name!r} is {kind}, which the REST protocol cannot carry."
 
 
-def _outputs(signature: Signature, graph: Graph, feeds: list[str]) -> Found:
+def _check_outputs(signature: Signature, graph: Graph, feeds: list[str]) -> Found:
     fed = {canonical(tensor) for tensor in feeds}
     for name, tensor in signature.outputs.items():
         if canonical(tensor.tensor_name) in fed:
@@ -111,7 +175,7 @@ def _outputs(signature: Signature, graph: Graph, feeds: list[str]) -> Found:
             )
 
 
-def _keys(signature: Signature, graph: Graph, feeds: list[str]) -> Found:
+def _check_keys(signature: Signature, graph: Graph, feeds: list[str]) -> Found:
     scope = Scope(graph, feeds)
     for name, tensor in signature.outputs.items():
         if "float" in tensor.dtype and tensor.layout == "dense":
@@ -131,7 +195,7 @@ def _has_batch(signature: Signature, output: Tensor) -> bool:
 
 
 def _is_constant(output: Tensor, graph: Graph, fed: set[str]) -> bool:
-    """Whether it reads no input, which a signature that declares no shapes would not show."""
+    """Returns whether an output depends on no input, which its declared shape may not show."""
     read = {
         canonical(t) for node in graph.needed_for([output.tensor_name], fed) for t in node.input
     }

@@ -25,7 +25,7 @@ _MESSAGE_DECODERS = {
     *("ParseSequenceExampleV2", "ParseSingleSequenceExample"),
 }
 
-# Fit for a vocabulary, and for a conversion to a number.
+# This text works both for a vocabulary look-up and for a conversion to a number.
 _WORD = "1"
 
 # For a dimension that the model leaves open: enough to survive its convolutions and pooling.
@@ -33,7 +33,7 @@ _IMAGE_SIDE = 224
 _SEQUENCE_LENGTH = 8
 
 # Beyond this many values a body is unreadable, and soon too long for a command line.
-_MOST_LITERAL_VALUES = 256
+_MAX_LITERAL_VALUES = 256
 
 
 @dataclass(frozen=True)
@@ -45,12 +45,12 @@ class _Filled:
 
 
 def fits_json(tensor: Tensor) -> bool:
-    """Whether TensorFlow Serving's REST protocol can carry it."""
+    """Returns whether TensorFlow Serving's REST protocol can carry the tensor."""
     return tensor.layout == "dense" and tensor.dtype in _JSON_DTYPES
 
 
 def curl_command(signature: Signature, graph: Graph, url: str, *, by_row: bool) -> str | None:
-    """A shell command that calls the signature, or None if REST cannot.
+    """Returns a shell command that calls the signature, or None if REST cannot.
 
     Args:
         signature: What to call.
@@ -71,7 +71,7 @@ def curl_command(signature: Signature, graph: Graph, url: str, *, by_row: bool) 
     else:
         body["inputs"] = columns
     target = shlex.quote(f"{url}:predict")
-    if sum(math.prod(column.shape) for column in columns.values()) <= _MOST_LITERAL_VALUES:
+    if sum(math.prod(column.shape) for column in columns.values()) <= _MAX_LITERAL_VALUES:
         return f"curl -d {shlex.quote(json.dumps(body, default=_nested))} {target}"
     program = f"import json; print(json.dumps({_python(body)}))"
     return f"python3 -c {shlex.quote(program)} | curl -d @- {target}"
@@ -103,10 +103,12 @@ class _Samples:
         return _Filled(value, self._shape(tensor))
 
     def _structure(self, name: str) -> list[int] | None:
-        """The value of an input that holds a sparse input's shape or a ragged one's row splits.
+        """Returns the value for a sparse input's shape or a ragged input's row splits.
 
         A TF2 signature takes such an input `x` in parts, as `x`, `x_1` and so on.
         """
+        if "EncodeProto" in self._ops:  # The inputs of `add-key --columns` are all separate.
+            return None
         inputs, (whole, _, part) = self._signature.inputs, name.rpartition("_")
         shape = inputs[name].shape or ()
         if not (
@@ -131,7 +133,7 @@ class _Samples:
         if name in self._signature.keys:
             return _WORD
         if self._ops.isdisjoint(_IMAGE_DECODERS):
-            # The empty text is a sound message of every type.
+            # The empty text is a valid message of every type.
             return _WORD if self._ops.isdisjoint(_MESSAGE_DECODERS) else ""
         # Each decoder takes either format, but only a JPEG has a header to crop by.
         jpeg_only = not self._ops.isdisjoint({"DecodeAndCropJpeg", "ExtractJpegShape"})
@@ -164,7 +166,7 @@ class _Samples:
         return example.SerializeToString(deterministic=True)
 
     def _list_length(self) -> int:
-        """The fewest values that fill whole steps of every FixedLenSequenceFeature."""
+        """Returns the fewest values that fill whole steps of every FixedLenSequenceFeature."""
         shapes = (
             [dim.size for dim in shape.dim]
             for _, parser in self._scope.find(PARSERS, self._nodes)
@@ -186,7 +188,7 @@ def _nested(filled: _Filled) -> Any:
 
 
 def _python(value: Any) -> str:
-    """A Python expression for a body, short however large its tensors are."""
+    """Returns a Python expression for a body, which stays short even for large tensors."""
     if isinstance(value, _Filled):
         repeats = "".join(f"] * {size}" for size in reversed(value.shape))
         return "[" * len(value.shape) + _python(value.value) + repeats

@@ -5,8 +5,8 @@ import tensorflow as tf
 from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
 from keyed_estimator import ModelError, add_keys
-from keyed_estimator.savedmodel.keying.warmup import WARMUP_FILE
 from keyed_estimator.savedmodel.runner import LoadedModel
+from keyed_estimator.savedmodel.warmup import WARMUP_FILE
 from tests.savedmodel.models import WORDS, X, examples
 
 

@@ -1,4 +1,4 @@
-"""Builds the ops for one signature's keys, ready to be spliced into a graph or a function."""
+"""Builds the new ops for one signature, ready to be spliced into a graph or a function."""
 
 from collections.abc import Mapping
 from typing import Literal
@@ -6,8 +6,9 @@ from typing import Literal
 import tensorflow as tf
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
-from keyed_estimator.core.signature import Signature, Tensor
+from keyed_estimator.core.signature import Tensor
 from keyed_estimator.graph import key_ops
+from keyed_estimator.savedmodel.keying.example_ops import build_examples
 from keyed_estimator.savedmodel.keying.plan import Edit
 from keyed_estimator.savedmodel.signatures import fixed_batch_size
 
@@ -16,7 +17,7 @@ Port = tuple[Literal["input", "output"], str]
 
 
 class Fragment:
-    """The ops that turn a signature's inputs and outputs into its checked and marked keys.
+    """The ops that check and mark a signature's keys, and that build Examples from its columns.
 
     TensorFlow builds them in a scratch graph, where a placeholder stands for each port.
     """
@@ -25,6 +26,7 @@ class Fragment:
         source = edit.source
         self._ports: dict[str, Port] = {}
         with tf.Graph().as_default() as self._graph:
+            self._examples = self._build_examples(edit) if edit.columns else None
             keys: dict[str, tf.Tensor] = {}
             if source.example_input and edit.parsed_keys:
                 serialized = self._port(("input", source.example_input), tf.string)
@@ -32,8 +34,17 @@ class Fragment:
             for name, spec in edit.keys.items():
                 if name not in keys:
                     keys[name] = self._port(("input", name), spec.dtype)
-            witnesses = [self._port(port, dtype) for port, dtype in _witnesses(source).items()]
-            self._keys = key_ops.marked_keys(keys, witnesses)
+            references = [
+                self._examples
+                if port == ("input", edit.replaced_input)
+                else self._port(port, dtype)
+                for port, dtype in _row_count_references(edit).items()
+            ]
+            self._keys = key_ops.marked_keys(keys, references)
+
+    def examples_tensor(self, scope: str, *, in_function: bool) -> str:
+        """Returns the name that `splice` gives to the serialized Examples."""
+        return _tensor_name(self._examples, scope, in_function)
 
     def splice(
         self, scope: str, ports: Mapping[Port, str], *, in_function: bool
@@ -43,9 +54,7 @@ class Fragment:
         def reference(tensor: tf.Tensor) -> str:
             if tensor.op.name in self._ports:
                 return ports[self._ports[tensor.op.name]]
-            # A function also names the op's output. Each op here fills only the last that it has.
-            output = f"{tensor.op.op_def.output_arg[-1].name}:" if in_function else ""
-            return f"{scope}/{tensor.op.name}:{output}{tensor.value_index}"
+            return _tensor_name(tensor, scope, in_function)
 
         nodes = []
         for op in self._graph.get_operations():
@@ -63,20 +72,40 @@ class Fragment:
                 nodes.append(node)
         return nodes, {name: reference(key) for name, key in self._keys.items()}
 
+    def _build_examples(self, edit: Edit) -> tf.Tensor:
+        """Returns the Examples in the shape that the source's input declares, such as [None, 1]."""
+        inputs = {n: self._port(("input", n), c.spec.dtype) for n, c in edit.columns.items()}
+        declared = edit.source.inputs[edit.replaced_input or ""].shape
+        rank = 1 if declared is None else len(declared)
+        shape = tf.constant([-1, *[1] * rank][:rank], tf.int32)
+        return tf.reshape(build_examples(edit.columns, inputs), shape)
+
     def _port(self, port: Port, dtype: tf.DType) -> tf.Tensor:
         placeholder = tf.compat.v1.placeholder(dtype)
         self._ports[placeholder.op.name] = port
         return placeholder
 
 
-def _witnesses(source: Signature) -> dict[Port, tf.DType]:
-    """The tensors to count a call's rows by.
+def _tensor_name(tensor: tf.Tensor, scope: str, in_function: bool) -> str:
+    node = f"{scope}/{tensor.op.name}"
+    if not in_function:
+        return f"{node}:{tensor.value_index}"
+    # Inside a function, a tensor is named by the op's output argument and an index into that.
+    # The only argument that holds several tensors in these ops is the last one.
+    arguments = tensor.op.op_def.output_arg
+    if arguments[-1].type_list_attr:
+        return f"{node}:{arguments[-1].name}:{tensor.value_index}"
+    return f"{node}:{arguments[tensor.value_index].name}:0"
 
-    Outputs are best, since keys go out beside them. But a model that takes one image may give any
-    number of boxes, so where the batch is fixed the inputs count.
+
+def _row_count_references(edit: Edit) -> dict[Port, tf.DType]:
+    """Returns the tensors whose first dimension the number of keys is checked against.
+
+    Outputs are best, since the keys are returned beside them. But a model that takes one image may
+    return any number of boxes, so the inputs are used when the batch size is fixed.
     """
-    inputs, outputs = _specs(source.inputs), _specs(source.outputs)
-    open_batch = fixed_batch_size(source) is None
+    inputs, outputs = _specs(edit.source.inputs), _specs(edit.outputs)
+    open_batch = fixed_batch_size(edit.source) is None
     if open_batch and any(key_ops.may_be_batched(spec.shape) for spec in outputs.values()):
         return {("output", n): outputs[n].dtype for n in key_ops.likeliest_batched(outputs)}
     return {("input", n): inputs[n].dtype for n in key_ops.likeliest_batched(inputs)}

@@ -8,7 +8,7 @@ variables; its results are the outputs in order of name.
 
 import itertools
 import logging
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, MutableMapping, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -31,11 +31,11 @@ from keyed_estimator.savedmodel.signatures import tensor_names
 
 _log = logging.getLogger(__name__)
 
-_Specs = Mapping[str, StructuredValue]
+_Specs = MutableMapping[str, StructuredValue]
 
 
 class _Argument(NamedTuple):
-    """An input of the keyed function. `position` is its place in the source's; a key has none."""
+    """An input of the keyed function. `position` is its place in the source function, if any."""
 
     name: str
     keyword: str
@@ -56,8 +56,9 @@ def keyed_function(meta_graph: MetaGraphDef, edit: Edit, fragment: Fragment) -> 
     function = library.function.add()
     function.signature.name = name
     function.signature.is_stateful = True
-    ports, handed_on = _declare_arguments(function, source, edit, arguments)
-    results = _call(function, source, handed_on, meta_graph.signature_def[edit.source.name])
+    ports, passed_on = _declare_arguments(function, source, edit, arguments, fragment)
+    results = _call(function, source, passed_on, meta_graph.signature_def[edit.source.name])
+    results = {output: results[output] for output in edit.outputs}
     ports |= {("output", output): tensors[0][0] for output, tensors in results.items()}
     key_nodes, keys = fragment.splice("keys", ports, in_function=True)
     function.node_def.extend(key_nodes)
@@ -88,7 +89,7 @@ def _child(node: SavedObject, name: str) -> int | None:
 def _function_node(
     objects: SavedObjectGraph, signature: Signature, functions: Container[str]
 ) -> SavedObject | None:
-    """The node of a signature's function, if it has one that agrees with its SignatureDef."""
+    """Returns the node of a signature's function, if it agrees with the SignatureDef."""
     signatures = _signature_map(objects)
     node_id = _child(signatures, signature.name) if signatures else None
     if node_id is None:
@@ -110,7 +111,7 @@ def _function_node(
 def _describe_function(
     objects: SavedObjectGraph, source_node: SavedObject, name: str, edit: Edit
 ) -> list[_Argument]:
-    """Appends a node for the function `name`, which is like the source's but for the keys."""
+    """Appends a node for the function `name`, with the source's node as a template."""
     node = objects.nodes.add()
     node.CopyFrom(source_node)
     bare = node.bare_concrete_function
@@ -118,7 +119,12 @@ def _describe_function(
         objects.concrete_functions[bare.concrete_function_name]
     )
     inputs, outputs = _specs(objects.concrete_functions[name])
-    arguments = _arguments(edit, inputs, bare.argument_keywords)
+    names = _input_names(edit.source, inputs, bare.argument_keywords)
+    arguments = _arguments(edit, names, bare.argument_keywords)
+    if edit.replaced_input:
+        del inputs[sorted(inputs)[names.index(edit.replaced_input)]]
+    for output in edit.source.outputs.keys() - edit.outputs.keys():
+        del outputs[output]
     for key, spec in edit.new_inputs.items():
         inputs[_tf_compat.parameter_name(key)].CopyFrom(_structured(key, spec))
     for key, spec in edit.keys.items():
@@ -131,22 +137,23 @@ def _describe_function(
 
 
 def _specs(function: SavedConcreteFunction) -> tuple[_Specs, _Specs]:
-    """A signature function's inputs, which are all keyword arguments, and its outputs."""
+    """Returns a signature function's inputs, which are keyword arguments, and its outputs."""
     _, keyword_arguments = function.canonicalized_input_signature.tuple_value.values
     return keyword_arguments.dict_value.fields, function.output_signature.dict_value.fields
 
 
 def _input_names(signature: Signature, specs: _Specs, keywords: Sequence[str]) -> list[str]:
-    """Each argument's name in the SignatureDef. Either of its two names may be that one."""
+    """Returns each argument's name in the SignatureDef, which is its spec's name or its keyword."""
     pairs = zip(sorted(specs), keywords, strict=False)
     return [name if name in signature.inputs else keyword for name, keyword in pairs]
 
 
-def _arguments(edit: Edit, specs: _Specs, keywords: Sequence[str]) -> list[_Argument]:
-    """The source's inputs in their order, with each key where the loader will look for it."""
-    names = _input_names(edit.source, specs, keywords)
+def _arguments(edit: Edit, names: Sequence[str], keywords: Sequence[str]) -> list[_Argument]:
+    """Returns the source's inputs and the new ones, in the order that the loader expects."""
     arguments = [
-        _Argument(name, keywords[position], position) for position, name in enumerate(names)
+        _Argument(name, keywords[position], position)
+        for position, name in enumerate(names)
+        if name != edit.replaced_input
     ]
     for key in edit.new_inputs:
         parameters = [_tf_compat.parameter_name(argument.name) for argument in arguments]
@@ -161,25 +168,33 @@ def _arguments(edit: Edit, specs: _Specs, keywords: Sequence[str]) -> list[_Argu
 
 
 def _declare_arguments(
-    function: FunctionDef, source: FunctionDef, edit: Edit, arguments: Sequence[_Argument]
+    function: FunctionDef,
+    source: FunctionDef,
+    edit: Edit,
+    arguments: Sequence[_Argument],
+    fragment: Fragment,
 ) -> tuple[dict[Port, str], list[str]]:
-    """Returns the argument behind each input, and the arguments to hand to the source."""
-    declared = function.signature.input_arg
+    """Returns the argument behind each input, and the arguments for the source's function."""
+    declared, new_inputs = function.signature.input_arg, edit.new_inputs
     ports: dict[Port, str] = {}
     for index, (name, keyword, position) in enumerate(arguments):
         if position is None:
-            dtype, shape = edit.keys[name].dtype.as_datatype_enum, edit.keys[name].shape
+            dtype, shape = new_inputs[name].dtype.as_datatype_enum, new_inputs[name].shape
         else:
             dtype, shape = source.signature.input_arg[position].type, edit.source.inputs[name].shape
         ports["input", name] = declared.add(name=f"input_{index}", type=dtype).name
         attr = function.arg_attr[index].attr
         attr["_output_shapes"].list.shape.append(tf.TensorShape(shape).as_proto())
         attr["_user_specified_name"].s = keyword.encode()
-    handed_on = [ports["input", a.name] for a in arguments if a.position is not None]
+    by_position = {a.position: ports["input", a.name] for a in arguments}
+    passed_on = [
+        by_position.get(position) or fragment.examples_tensor("keys", in_function=True)
+        for position in range(len(edit.source.inputs))
+    ]
     # A model may capture thousands of variables, so these get short names and no attributes.
-    for index, captured in enumerate(source.signature.input_arg[len(handed_on) :]):
-        handed_on.append(declared.add(name=f"c{index}", type=captured.type).name)
-    return ports, handed_on
+    for index, captured in enumerate(source.signature.input_arg[len(passed_on) :]):
+        passed_on.append(declared.add(name=f"c{index}", type=captured.type).name)
+    return ports, passed_on
 
 
 def _call(
