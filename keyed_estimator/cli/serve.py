@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     from keyed_estimator.serving.server.embedded import Server
 
     with _caught_signals() as signals, Server(**settings) as server:
-        _favour_latency()
+        _tune_for_latency()
         for name in server.model_names:
             if server.rest_api_port:
                 print(server.rest_url(name))
@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
         _log.info("Ready. Stop with Ctrl-C or SIGTERM.")
         while not signals:
             time.sleep(0.1)  # A signal that lands on another thread would not end a longer wait.
-        _log.info("Finishing the requests under way. A second signal stops at once.")
+        _log.info("Finishing the requests in progress. A second signal stops at once.")
     return 0
 
 
@@ -78,9 +78,9 @@ def _caught_signals() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
-def _favour_latency() -> None:
-    """Tunes the whole interpreter, which is for a command to do and not for the library."""
-    # Otherwise the objects of one large request set off collections that scan all of TensorFlow.
+def _tune_for_latency() -> None:
+    """Tunes the whole interpreter, which a command may do but a library must not."""
+    # Otherwise a large request triggers garbage collections that scan all of TensorFlow.
     gc.freeze()
     # A small request changes threads several times, and each time waits this long for a busy one.
     sys.setswitchinterval(0.0005)
@@ -93,7 +93,7 @@ def _boolean(text: str) -> bool:
 
 
 def _port(text: str) -> int | None:
-    """From TensorFlow Serving's spelling, where 0 is off, to that of sockets."""
+    """Converts from TensorFlow Serving's convention, where 0 is off, to that of sockets."""
     if text == "auto":
         return 0
     if not text.isdecimal():

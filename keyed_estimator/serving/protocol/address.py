@@ -21,12 +21,12 @@ _PATHS = {
 
 
 def is_url(model: object) -> bool:
-    """Whether `model` names a served model rather than a folder."""
+    """Returns whether `model` names a served model rather than a folder."""
     return isinstance(model, str) and _SCHEME.match(model) is not None
 
 
 def is_loopback(hostname: str) -> bool:
-    """Whether only this machine can be meant by the name or IP address."""
+    """Returns whether the host name or IP address can only mean this machine."""
     try:
         return ipaddress.ip_address(hostname).is_loopback
     except ValueError:
@@ -53,7 +53,7 @@ class Address:
     @classmethod
     def parse(cls, url: str) -> Self:
         if re.match(r"[^/]*//[^/]*@", str(url)):
-            # An address goes into messages and manifests, where a password must not.
+            # An address goes into messages and manifests, so it must not hold a password.
             raise UsageError("A model's URL cannot hold credentials. Send them as a header.")
         try:
             parts = urlsplit(url if is_url(url) else "")
@@ -94,5 +94,5 @@ class Address:
         return is_loopback(urlsplit(f"//{self.host}").hostname or "")
 
     def pinned(self, version: int | None) -> Self:
-        """The same model at that version. None means whichever is highest."""
+        """Returns the address of that version of the model. None means the highest one."""
         return replace(self, spec=ModelSpec(self.spec.name, version))

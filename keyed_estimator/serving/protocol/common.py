@@ -1,6 +1,7 @@
-"""What both ends of both protocols agree on: how a model is named, and how a call is refused."""
+"""Names, limits and errors that the client and the server share, for REST and gRPC."""
 
 import os
+from collections.abc import Callable
 from typing import NamedTuple
 
 from keyed_estimator.core.errors import ServerError
@@ -11,7 +12,16 @@ DEFAULT_SIGNATURE = "serving_default"
 MAX_REQUEST_BYTES = 64 << 20
 MAX_VERSION = 2**63 - 1
 
-# TensorFlow Serving's choices. Any other status is 500.
+# The dtypes that the REST protocol can carry.
+JSON_DTYPES = frozenset(
+    {"bool", "string", "float32", "float64"}
+    | {"int8", "int16", "int32", "int64", "uint8", "uint32", "uint64"}
+)
+
+# Is told of a part of a request that TensorFlow Serving would not accept. It may raise `Refusal`.
+Tolerate = Callable[[str], None]
+
+# The HTTP code that TensorFlow Serving sends for each status. Any other status gets 500.
 HTTP_CODES = {
     "OK": 200,
     "INVALID_ARGUMENT": 400,
@@ -46,10 +56,14 @@ class Refusal(ServerError):
 
 
 class TooLarge(Refusal):
-    """A request passes a limit on its size, so only a smaller one is worth sending."""
+    """A request exceeds a size limit, so only a smaller one can succeed."""
 
     def __init__(self, message: str) -> None:
         super().__init__(message, "RESOURCE_EXHAUSTED")
+
+
+def tolerate_all(problem: str) -> None:
+    """A `Tolerate` that accepts everything silently."""
 
 
 def size_text(size: int) -> str:

@@ -1,7 +1,9 @@
-"""The bodies of TensorFlow Serving's REST requests and replies, as the server sees them."""
+"""Reads the bodies of TensorFlow Serving's REST requests, and writes those of its replies."""
 
+import contextlib
 import json
 from collections.abc import Mapping
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -12,23 +14,26 @@ from tensorflow_serving.apis.input_pb2 import Input
 
 from keyed_estimator.core.errors import quoted
 from keyed_estimator.core.signature import Signature
-from keyed_estimator.serving.protocol import json_tensors
-from keyed_estimator.serving.protocol.common import Refusal
-from keyed_estimator.serving.protocol.json_tensors import is_base64, show, to_array
+from keyed_estimator.serving.protocol import json_writer
+from keyed_estimator.serving.protocol.common import Refusal, Tolerate
+from keyed_estimator.serving.protocol.json_parser import is_base64, show
+from keyed_estimator.serving.protocol.json_tensors import to_array, to_string
 
 Arrays = Mapping[str, np.ndarray]
 
 
 def read_signature_name(document: Mapping[str, Any]) -> str:
-    """The signature that a request asks for; empty for the default."""
+    """Returns the signature that a request names, or "" for the default one."""
     name = document.get("signature_name", "")
     if not isinstance(name, str):
         raise Refusal(f"'signature_name' must be a string, but is {show(name)}.")
     return name
 
 
-def read_feeds(document: Mapping[str, Any], signature: Signature) -> dict[str, np.ndarray]:
-    """The tensors of a Predict request, in the row format or the column format."""
+def read_feeds(
+    document: Mapping[str, Any], signature: Signature, tolerate: Tolerate
+) -> dict[str, np.ndarray]:
+    """Returns the tensors of a Predict request, in the row format or the column format."""
     if not signature.inputs:
         raise Refusal(f"The signature {signature.name!r} has no inputs, so REST cannot call it.")
     if "instances" in document and "inputs" in document:
@@ -36,18 +41,18 @@ def read_feeds(document: Mapping[str, Any], signature: Signature) -> dict[str, n
     dtypes = {name: tensor.dtype for name, tensor in signature.inputs.items()}
     if "inputs" in document:
         columns = _columns(document["inputs"], list(dtypes))
-        return {name: to_array(columns[name], dtype, name) for name, dtype in dtypes.items()}
+        return {n: to_array(columns[n], dtype, n, tolerate) for n, dtype in dtypes.items()}
     if "instances" not in document:
         raise Refusal("Missing 'inputs' or 'instances' key")
     columns = _stack(document["instances"], list(dtypes))
     try:
-        return {name: to_array(columns[name], dtype, name) for name, dtype in dtypes.items()}
+        return {n: to_array(columns[n], dtype, n, tolerate) for n, dtype in dtypes.items()}
     except Refusal as refusal:
         raise Refusal(str(refusal)) from None  # In this format, every fault is a 400.
 
 
 def write_predictions(outputs: Arrays) -> str:
-    """A Predict reply in the row format."""
+    """Writes a Predict reply in the row format."""
     if len({array.shape[:1] for array in outputs.values()} - {()}) != 1 or any(
         array.ndim == 0 for array in outputs.values()
     ):
@@ -56,40 +61,45 @@ def write_predictions(outputs: Arrays) -> str:
             f"The outputs have no batch dimension in common, so they cannot be rows: {shapes}. "
             "Send 'inputs' instead of 'instances'."
         )
-    columns = [json_tensors.write_rows(array, name) for name, array in outputs.items()]
-    if len(columns) == 1:
-        rows = columns[0]
-    else:
-        names = [name.replace("%", "%%") for name in outputs]
-        template = json_tensors.write_object(names, ["%s"] * len(names))
-        rows = [template % row for row in zip(*columns, strict=True)]
-    return f'{{"predictions":[{",".join(rows)}]}}'
+    if len(outputs) == 1:
+        [(name, array)] = outputs.items()
+        return f'{{"predictions":{json_writer.write(array, name)}}}'
+    # Each row is a label and a value for each output. A row's first label also ends the row before.
+    count, stride = len(next(iter(outputs.values()))), 2 * len(outputs)
+    pieces = [""] * (count * stride)
+    for index, (name, array) in enumerate(outputs.items()):
+        pieces[2 * index :: stride] = [f"{',' if index else '},{'}{json.dumps(name)}:"] * count
+        pieces[2 * index + 1 :: stride] = json_writer.write_rows(array, name)
+    if not pieces:
+        return '{"predictions":[]}'
+    pieces[0] = '{"predictions":[' + pieces[0].removeprefix("},")
+    return "".join([*pieces, "}]}"])
 
 
 def write_outputs(outputs: Arrays) -> str:
-    """A Predict reply in the column format."""
-    texts = [json_tensors.write(array, name) for name, array in outputs.items()]
-    value = texts[0] if len(texts) == 1 else json_tensors.write_object(list(outputs), texts)
+    """Writes a Predict reply in the column format."""
+    texts = [json_writer.write(array, name) for name, array in outputs.items()]
+    value = texts[0] if len(texts) == 1 else json_writer.write_object(list(outputs), texts)
     return f'{{"outputs":{value}}}'
 
 
-def read_examples(document: Mapping[str, Any]) -> Input:
-    """The tf.Examples of a Classify or Regress request."""
+def read_examples(document: Mapping[str, Any], tolerate: Tolerate) -> Input:
+    """Returns the tf.Examples of a Classify or Regress request."""
     examples = document.get("examples")
     if not isinstance(examples, list) or not examples:
         raise Refusal("The body needs 'examples': a list of one or more objects.")
     result = Input()
     if "context" in document:
-        _fill_example(result.example_list_with_context.context, document["context"])
+        _fill_example(result.example_list_with_context.context, document["context"], tolerate)
     holder = result.example_list_with_context if "context" in document else result.example_list
     for example in examples:
-        _fill_example(holder.examples.add(), example)
+        _fill_example(holder.examples.add(), example, tolerate)
     return result
 
 
 def write_classifications(labels: np.ndarray, scores: np.ndarray) -> str:
-    """A Classify reply, from two arrays of shape [examples, classes]."""
-    texts = json_tensors.write_rows(labels.ravel(), ""), json_tensors.write_rows(scores.ravel(), "")
+    """Writes a Classify reply, from two arrays of shape [examples, classes]."""
+    texts = json_writer.write_rows(labels.ravel(), ""), json_writer.write_rows(scores.ravel(), "")
     pairs = [f"[{label},{score}]" for label, score in zip(*texts, strict=True)]
     count, width = labels.shape
     rows = [f"[{','.join(pairs[row * width : (row + 1) * width])}]" for row in range(count)]
@@ -97,12 +107,12 @@ def write_classifications(labels: np.ndarray, scores: np.ndarray) -> str:
 
 
 def write_regressions(values: np.ndarray) -> str:
-    """A Regress reply."""
-    return f'{{"results":{json_tensors.write(values, "")}}}'
+    """Writes a Regress reply."""
+    return f'{{"results":{json_writer.write(values, "")}}}'
 
 
 def write_status(states: Mapping[int, tuple[str, str]]) -> str:
-    """A status reply, from each version's state and the reason that it failed, if it did."""
+    """Writes a status reply, from each version's state and its error message, if any."""
     versions = [
         {
             "version": str(version),
@@ -115,7 +125,7 @@ def write_status(states: Mapping[int, tuple[str, str]]) -> str:
 
 
 def write_metadata(name: str, version: int, signatures: Mapping[str, SignatureDef]) -> str:
-    """A metadata reply. Empty fields are printed, which protobuf's versions spell differently."""
+    """Writes a metadata reply. Empty fields are added here, as protobuf's option for it varies."""
     described = {
         signature_name: {
             "inputs": {n: _describe(info) for n, info in signature.inputs.items()},
@@ -149,6 +159,9 @@ def _stack(instances: Any, names: list[str]) -> Mapping[str, Any]:
         raise Refusal("'instances' must be a list of one or more rows.")
     if len(names) == 1 and not any(map(_is_named, instances)):
         return {names[0]: instances}
+    if set(map(type, instances)) == {dict} and set(map(len, instances)) == {len(names)}:
+        with contextlib.suppress(KeyError):  # The loop below finds the row that is at fault.
+            return {name: list(map(itemgetter(name), instances)) for name in names}
     expected = set(names)
     for number, row in enumerate(instances):
         if _is_named(row) and row.keys() == expected:
@@ -165,7 +178,7 @@ def _stack(instances: Any, names: list[str]) -> Mapping[str, Any]:
     return {name: [row[name] for row in instances] for name in names}
 
 
-def _fill_example(example: Example, features: Any) -> None:
+def _fill_example(example: Example, features: Any, tolerate: Tolerate) -> None:
     """The JSON sets each feature's kind, not the model: `1` is an int64 and `1.0` a float."""
     if not isinstance(features, dict):
         raise Refusal(f"An example must be a JSON object, but is {show(features)}.")
@@ -181,7 +194,7 @@ def _fill_example(example: Example, features: Any) -> None:
             elif kinds == {float}:
                 feature.float_list.value.extend(values)
             elif kinds <= {str, dict}:
-                feature.bytes_list.value.extend([json_tensors.to_string(v, name) for v in values])
+                feature.bytes_list.value.extend([to_string(v, name, tolerate) for v in values])
             else:
                 raise Refusal(
                     f"The feature {name!r} must be one value or a flat list, all integers, "

@@ -1,4 +1,4 @@
-"""Arrays and model names, to and from the protocol buffers of TensorFlow Serving's gRPC API."""
+"""Converts arrays and model names to and from the protocol buffers of the gRPC API."""
 
 import math
 from typing import Any
@@ -26,7 +26,7 @@ _CHUNK = 1 << 14
 
 
 def read_spec(message: model_pb2.ModelSpec) -> ModelSpec:
-    """The model that a request names."""
+    """Returns the model that a request names."""
     if not message.name:
         raise Refusal("Missing ModelSpec: the request must name a model.")
     version = message.version.value if message.HasField("version") else None
@@ -67,7 +67,7 @@ def read_tensor(tensor: TensorProto, name: str, *, max_bytes: int | None = None)
             )
         if dtype.name not in _FIELDS:
             return tf.make_ndarray(tensor)
-        # As in TensorFlow, a list that is too short goes on with its last value.
+        # As in TensorFlow, a list that is too short is filled with its last value.
         values += (values[-1:] or [b"" if dtype is tf.string else 0]) * (count - len(values))
         held_as = np.int32 if _FIELDS[dtype.name] == "int_val" else dtype.as_numpy_dtype
         return np.array(values, held_as).astype(dtype.as_numpy_dtype, copy=False).reshape(shape)

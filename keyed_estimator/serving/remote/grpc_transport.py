@@ -95,7 +95,7 @@ class GrpcTransport:
         for name, array in feeds.items():
             write_tensor(request.inputs[name], array, packed=True)
         if request.ByteSize() > MAX_REQUEST_BYTES:
-            raise TooLarge(f"The request passes the limit of {size_text(MAX_REQUEST_BYTES)}.")
+            raise TooLarge(f"The request exceeds the limit of {size_text(MAX_REQUEST_BYTES)}.")
         reply = self._call(self._predictions.Predict, request, address, timeout)
         try:
             return {name: read_tensor(reply.outputs[name], name) for name in outputs}

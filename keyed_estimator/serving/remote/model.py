@@ -11,9 +11,8 @@ import numpy as np
 
 from keyed_estimator.core.errors import GraphError, ModelError, ServerError, UsageError, quoted
 from keyed_estimator.core.signature import Signature, choose_signature
-from keyed_estimator.serving.protocol import json_tensors
 from keyed_estimator.serving.protocol.address import Address, is_url
-from keyed_estimator.serving.protocol.common import PathLike, TooLarge
+from keyed_estimator.serving.protocol.common import JSON_DTYPES, PathLike, TooLarge
 from keyed_estimator.serving.remote import failures
 from keyed_estimator.serving.remote.bad_rows import BadRowCheck, count_rows, take_rows
 from keyed_estimator.serving.remote.retries import Retries
@@ -247,7 +246,7 @@ def _check_servable(signature: Signature, address: Address) -> None:
         where = f"{name!r} of the signature {signature.name!r} at {address}"
         if tensor.layout != "dense":
             raise UsageError(f"{where} is not dense, so no server can carry it. Score it locally.")
-        if not address.is_grpc and tensor.dtype not in json_tensors.DTYPES:
+        if not address.is_grpc and tensor.dtype not in JSON_DTYPES:
             raise UsageError(f"{where} is {tensor.dtype}, which REST cannot carry. Use gRPC.")
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from keyed_estimator.core.errors import UsageError
 from keyed_estimator.core.signature import Signature, Tensor
-from keyed_estimator.serving.protocol import json_tensors
+from keyed_estimator.serving.protocol import json_parser, json_tensors, json_writer
 from keyed_estimator.serving.protocol.address import Address
 from keyed_estimator.serving.protocol.common import (
     HTTP_CODES,
@@ -71,12 +71,12 @@ class RestTransport:
         outputs: Collection[str],
         timeout: float,
     ) -> dict[str, np.ndarray]:
-        texts = [json_tensors.write(array, name, valid_json=True) for name, array in feeds.items()]
-        members = json_tensors.write(np.array(signature.name.encode(), object), "")
-        inputs = json_tensors.write_object(list(feeds), texts)
-        body = json_tensors.write_object(["signature_name", "inputs"], [members, inputs]).encode()
+        texts = [json_writer.write(array, name, valid_json=True) for name, array in feeds.items()]
+        members = json_writer.write(np.array(signature.name.encode(), object), "")
+        inputs = json_writer.write_object(list(feeds), texts)
+        body = json_writer.write_object(["signature_name", "inputs"], [members, inputs]).encode()
         if len(body) > MAX_REQUEST_BYTES:
-            raise TooLarge(f"The request passes the limit of {size_text(MAX_REQUEST_BYTES)}.")
+            raise TooLarge(f"The request exceeds the limit of {size_text(MAX_REQUEST_BYTES)}.")
         with self._exchange(address, ":predict", body, timeout) as reply:
             values = reply["outputs"]
             if len(signature.outputs) == 1:  # A single output is sent without its name.
@@ -105,7 +105,7 @@ class RestTransport:
         if code != 200:
             raise _error_of_reply(address, code, content, sent_rows=body is not None)
         try:
-            yield json_tensors.parse(content)
+            yield json_parser.parse(content)
         except (Refusal, AttributeError, KeyError, TypeError, ValueError) as error:
             reason = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise failures.invalid_reply(address, reason) from error
@@ -136,11 +136,11 @@ class RestTransport:
 
 def _error_of_reply(address: Address, code: int, content: bytes, *, sent_rows: bool) -> Exception:
     try:
-        message = json_tensors.parse(content).get("error")
+        message = json_parser.parse(content).get("error")
     except Refusal:
         message = None
     if from_model_server := isinstance(message, str):
-        text = json_tensors.to_bytes(message).decode(errors="replace")
+        text = json_parser.to_bytes(message).decode(errors="replace")
     else:
         text = f"HTTP {code}: {' '.join(content[:200].decode(errors='replace').split())}"
     if code == 413 and sent_rows:

@@ -55,7 +55,7 @@ class ModelConfig:
     labels: Mapping[str, int] = field(default_factory=dict)
 
     def choose(self, versions: Collection[int]) -> list[int]:
-        """Which of the versions on disk to serve, highest first."""
+        """Returns the versions on disk that should be served, highest first."""
         ordered = sorted(versions, reverse=True)
         return (
             [v for v in ordered if v in self.specific] if self.specific else ordered[: self.latest]
@@ -69,8 +69,9 @@ class Batching:
     Attributes:
         batch_size: The most rows in one call of the model.
         accepted_rows: The most rows in a request that TensorFlow Serving accepts with these
-            parameters. Here a larger one is scored all the same.
+            parameters. This server scores a larger one in slices, unless it is strict.
         threads: None means one for each core.
+        pads_rows: Whether TensorFlow Serving would pad rows of different shapes to batch them.
     """
 
     batch_size: int = 1000
@@ -78,6 +79,7 @@ class Batching:
     timeout_seconds: float = 0.0
     enqueued_batches: int = 10
     threads: int | None = None
+    pads_rows: bool = False
 
 
 def read_models(path: PathLike) -> list[ModelConfig]:
@@ -114,6 +116,7 @@ def read_batching(path: PathLike) -> Batching:
         timeout_seconds=number("batch_timeout_micros", 0, least=0) / 1e6,
         enqueued_batches=number("max_enqueued_batches", Batching.enqueued_batches),
         threads=number("num_batch_threads", 0) or None,
+        pads_rows=message.pad_variable_length_inputs,
     )
 
 
@@ -153,7 +156,7 @@ def _read(path: PathLike, message: Any) -> Any:
 
 
 def _new(message_name: str) -> Any:
-    """An empty message of a type in `_SCHEMA`."""
+    """Returns an empty message of a type in `_SCHEMA`."""
     file = descriptor_pb2.FileDescriptorProto(name="config.proto", syntax="proto3")
     for name, members in _SCHEMA.items():
         message = file.message_type.add(name=name)

@@ -11,6 +11,7 @@ from keyed_estimator.core.errors import KeyedEstimatorError, UsageError, quoted
 from keyed_estimator.serving.protocol.address import Address, is_loopback
 from keyed_estimator.serving.protocol.common import ModelSpec
 from keyed_estimator.serving.server import config
+from keyed_estimator.serving.server.compatibility import Compatibility
 from keyed_estimator.serving.server.grpc_server import GrpcServer
 from keyed_estimator.serving.server.metrics import Metrics
 from keyed_estimator.serving.server.repository import Repository
@@ -43,7 +44,7 @@ class Server:
         self.settings = Settings(**settings)
         self.port: int | None = None
         self.rest_api_port: int | None = None
-        self._repository = Repository(self.settings)
+        self._repository = Repository(self.settings, Compatibility())
         self._models: list[config.ModelConfig] = []
         self._running: contextlib.ExitStack | None = None
 
@@ -58,7 +59,7 @@ class Server:
         return self._repository.names
 
     def start(self) -> Self:
-        """Loads the models, then listens. So once a port answers, every model does.
+        """Loads the models and then listens, so every model is ready once a port is open.
 
         Raises:
             UsageError: A path or a configuration file is wrong, or a port is taken.
@@ -72,25 +73,26 @@ class Server:
             batching = config.read_batching(settings.batching_parameters_file)
         monitoring = settings.monitoring_config_file
         metrics_path = None if monitoring is None else config.read_metrics_path(monitoring)
+        compatibility = Compatibility(settings.strict, batching)
+        self._repository = Repository(settings, compatibility)
         with contextlib.ExitStack() as stack:
             stack.callback(self._repository.close)
             self._configure(self._read_models())
             metrics = Metrics()
-            scheduler = Scheduler(batching, metrics.count_batch)
+            scheduler = Scheduler(compatibility, metrics.count_batch)
             stack.callback(scheduler.close)
             metrics.watch_queue(lambda: scheduler.queued)
             _repeat(stack, settings.file_system_poll_wait_seconds, self._repository.poll)
             _repeat(stack, settings.model_config_file_poll_wait_seconds, self._reconfigure)
-            self._listen(
-                stack, Service(settings, self._repository, scheduler, metrics), metrics_path
-            )
+            service = Service(settings, self._repository, scheduler, metrics, compatibility)
+            self._listen(stack, service, metrics_path)
             self._running = stack.pop_all()
         if not is_loopback(settings.host):
             _log.warning("Anyone who can reach %s can call these models.", settings.host)
         return self
 
     def stop(self) -> None:
-        """Stops listening, lets requests under way end within `drain_seconds`, and unloads."""
+        """Stops listening, lets requests in progress finish within `drain_seconds`, and unloads."""
         running, self._running = self._running, None
         if running is not None:
             running.close()
@@ -100,11 +102,11 @@ class Server:
         self._repository.poll()
 
     def rest_url(self, model: str | None = None) -> str:
-        """A model's REST address. None means the only model."""
+        """Returns a model's REST address. None means the only model."""
         return self._url("http", self.rest_api_port, model)
 
     def grpc_url(self, model: str | None = None) -> str:
-        """A model's gRPC address, as `Client` takes it. None means the only model."""
+        """Returns a model's gRPC address, as `Client` takes it. None means the only model."""
         return self._url("grpc", self.port, model)
 
     def _url(self, scheme: str, port: int | None, model: str | None) -> str:
@@ -157,7 +159,7 @@ def _drain(front_ends: list[GrpcServer | RestServer], seconds: float) -> None:
 
 
 def _repeat(stack: contextlib.ExitStack, seconds: float, action: Callable[[], None]) -> None:
-    """Does `action` every so often until the stack closes. Zero seconds means never."""
+    """Calls `action` at that interval until the stack closes. Zero seconds means never."""
     stopped = threading.Event()
 
     def loop() -> None:
@@ -166,7 +168,7 @@ def _repeat(stack: contextlib.ExitStack, seconds: float, action: Callable[[], No
             try:
                 action()
                 last_problem = ""
-            except Exception as error:  # The models that are loaded must go on serving.
+            except Exception as error:  # The models that are loaded must keep serving.
                 if str(error) != last_problem:
                     _log.error("%s", error, exc_info=not isinstance(error, KeyedEstimatorError))
                 last_problem = str(error)

@@ -24,13 +24,13 @@ from keyed_estimator.serving.server.inference import Arrays, Work
 from keyed_estimator.serving.server.servable import Servable
 from keyed_estimator.serving.server.service import Call, Service
 
-# Each request under way has a thread, which mostly waits. Any more requests wait unread.
+# Each request in progress has a thread, which mostly waits. Any more requests wait unread.
 _THREADS = 128
 _MAX_ERROR_BYTES = 1024
 
 
 class GrpcServer:
-    """Listens from the moment that it is made.
+    """Starts listening when it is created.
 
     Raises:
         OSError: The address cannot be bound.
@@ -58,7 +58,7 @@ class GrpcServer:
         self._server.start()
 
     def stop(self, drain_seconds: float) -> Callable[[], object]:
-        """Stops taking requests. Returns a function that waits for those under way."""
+        """Stops taking requests. Returns a function that waits for those in progress."""
         stopped: threading.Event = self._server.stop(drain_seconds)
 
         def wait() -> None:

@@ -1,4 +1,4 @@
-"""What Predict, Classify and Regress ask of a signature, whichever protocol carried them."""
+"""Turns Predict, Classify and Regress requests of either protocol into calls of a signature."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -25,7 +25,7 @@ class Work(NamedTuple):
 
 
 def find_signature(model: LoadedModel, name: str, status: str = "INVALID_ARGUMENT") -> Signature:
-    """An empty name means `serving_default`, with no fallback. `status` is that of a refusal."""
+    """Finds a signature, or raises `Refusal` with `status`. An empty name is the default one."""
     name = name or DEFAULT_SIGNATURE
     if name not in model.signatures:
         raise Refusal(
@@ -93,12 +93,12 @@ def plan_examples(api: str, signature: Signature, examples: Input) -> Work:
 
 
 def classifications(work: Work, outputs: Arrays) -> tuple[np.ndarray, np.ndarray]:
-    """The labels and the scores, each [examples, classes]. Absent ones are empty or zero."""
+    """Returns labels and scores, each [examples, classes]. Absent ones are empty or zero."""
     count, shape = len(work.feeds["inputs"]), next(iter(outputs.values())).shape
     for name, array in outputs.items():
         dtype = "string" if name == "classes" else "float32"
         if _dtype(array) != dtype or array.shape != shape or shape[:-1] != (count,):
-            raise _misshapen(name, array, f"{dtype} [{count}, classes]")
+            raise _wrong_output(name, array, f"{dtype} [{count}, classes]")
     return (
         outputs.get("classes", np.full(shape, b"", object)),
         outputs.get("scores", np.zeros(shape, np.float32)),
@@ -106,10 +106,10 @@ def classifications(work: Work, outputs: Arrays) -> tuple[np.ndarray, np.ndarray
 
 
 def regressions(work: Work, outputs: Arrays) -> np.ndarray:
-    """One value for each example."""
+    """Returns one value for each example."""
     count, values = len(work.feeds["inputs"]), outputs["outputs"]
     if values.dtype != np.float32 or values.shape not in ((count,), (count, 1)):
-        raise _misshapen("outputs", values, f"float32 [{count}] or [{count}, 1]")
+        raise _wrong_output("outputs", values, f"float32 [{count}] or [{count}, 1]")
     return values.ravel()
 
 
@@ -127,7 +127,7 @@ def _dtype(array: np.ndarray) -> str:
     return "string" if array.dtype == object else array.dtype.name
 
 
-def _misshapen(name: str, array: np.ndarray, wanted: str) -> Refusal:
+def _wrong_output(name: str, array: np.ndarray, wanted: str) -> Refusal:
     return Refusal(
         f"The output {name!r} must be {wanted}, but is {_dtype(array)} {list(array.shape)}."
     )

@@ -48,5 +48,5 @@ class Metrics:
         self._batch_rows.labels(servable.name, servable.version).observe(rows)
 
     def page(self) -> bytes:
-        """All metrics, in Prometheus' text format."""
+        """Returns all metrics, in Prometheus' text format."""
         return generate_latest(self._registry)

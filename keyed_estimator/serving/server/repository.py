@@ -1,4 +1,4 @@
-"""Keeps the loaded versions of each model in step with its folder."""
+"""Loads and unloads each model's versions as its folder changes."""
 
 import logging
 import os
@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-import tensorflow as tf
-
+from keyed_estimator import storage
 from keyed_estimator.core.errors import ModelError, UsageError, quoted
 from keyed_estimator.savedmodel.locate import find_model, is_saved_model, list_versions
 from keyed_estimator.serving.protocol.common import MAX_VERSION, ModelSpec, Refusal
+from keyed_estimator.serving.server.compatibility import Compatibility
 from keyed_estimator.serving.server.config import ModelConfig
 from keyed_estimator.serving.server.servable import Servable, load
 from keyed_estimator.serving.server.settings import Settings
@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 
 
 class State(NamedTuple):
-    """Where a version stands: LOADING, AVAILABLE, UNLOADING or END, and why it failed if it did."""
+    """A version's state (LOADING, AVAILABLE, UNLOADING or END), and its error if it failed."""
 
     name: str
     error: str = ""
@@ -29,7 +29,7 @@ class State(NamedTuple):
 
 @dataclass(frozen=True)
 class _Failure:
-    files: frozenset[tuple[str, int, int]]
+    files: frozenset[storage.FileInfo]
     retries: int
     time: float
 
@@ -45,8 +45,9 @@ class _Model:
 class Repository:
     """The served models. Requests read it from any thread, and never wait for a load."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, compatibility: Compatibility) -> None:
         self._settings = settings
+        self._compatibility = compatibility
         self._models: dict[str, _Model] = {}
         self._lock = threading.Lock()  # Guards what requests read.
         self._updating = threading.Lock()
@@ -64,7 +65,7 @@ class Repository:
             ModelError: A version failed to load. The rest of the change was made.
         """
         any_label = self._settings.allow_version_labels_for_unavailable_models
-        configs = [_located(config, any_label=any_label) for config in configs]
+        configs = [_resolve_base_path(config, any_label=any_label) for config in configs]
         with self._updating:
             errors = []
             for config in configs:
@@ -109,7 +110,7 @@ class Repository:
             return servable
 
     def states(self, spec: ModelSpec) -> dict[int, State]:
-        """The state of the version named, or of every version seen so far, highest first."""
+        """Returns the state of the named version, or of every known version, highest first."""
         with self._lock:
             model = self._find(spec.name)
             if spec.version is None:
@@ -129,12 +130,14 @@ class Repository:
 
     def _update(self, model: _Model, config: ModelConfig) -> list[str]:
         """Loads, then moves the labels, then unloads, so that no request finds a gap."""
-        if not tf.io.gfile.isdir(config.base_path):
-            return []  # More likely a lost mount, or a folder being replaced, than a wish.
+        if not storage.is_folder(config.base_path):
+            return []  # Keep serving: the mount may be lost, or the folder is being replaced.
         paths = _versions(config.base_path)
         wanted = config.choose(paths)
-        due = [v for v in wanted if v not in model.loaded and self._is_due(model, v, paths[v])]
-        errors = [error for v in due if (error := self._load(model, v, paths[v]))]
+        to_load = [
+            v for v in wanted if v not in model.loaded and self._should_load(model, v, paths[v])
+        ]
+        errors = [error for v in to_load if (error := self._load(model, v, paths[v]))]
         surplus = sorted(model.loaded.keys() - wanted)
         if wanted and not model.loaded.keys() & wanted:
             surplus = surplus[:-1]  # Nothing has replaced it yet.
@@ -143,11 +146,11 @@ class Repository:
         self._unload(model, surplus)
         return errors
 
-    def _is_due(self, model: _Model, version: int, path: str) -> bool:
+    def _should_load(self, model: _Model, version: int, path: str) -> bool:
         if version in model.states and model.states[version].name == "UNLOADING":
             return False
         failure = model.failures.get(version)
-        if failure is None or failure.files != _list_files(path):  # Perhaps a copy was under way.
+        if failure is None or failure.files != _list_files(path):  # It was still being copied.
             model.failures.pop(version, None)
             return True
         waited = (
@@ -156,19 +159,23 @@ class Repository:
         return waited and failure.retries < self._settings.max_num_load_retries
 
     def _load(self, model: _Model, version: int, path: str) -> str | None:
-        """Returns what went wrong, if anything did."""
+        """Loads a version. Returns an error message if that fails."""
         name, files = model.config.name, _list_files(path)
         self._set_state(model, version, State("LOADING"))
         try:
-            loaded = load(path, self._settings)
-        except Exception as error:  # Whatever a broken export raises, the others must go on.
+            loaded = load(path, self._settings, self._compatibility)
+        except Exception as error:  # Whatever a broken export raises, the others must keep serving.
             retries = model.failures[version].retries + 1 if version in model.failures else 0
             model.failures[version] = _Failure(files, retries, time.monotonic())
             self._set_state(model, version, State("END", str(error)))
             return f"Version {version} of {name!r} failed to load. {error}"
         model.failures.pop(version, None)
         servable = Servable(
-            name, version, loaded, lambda: self._set_state(model, version, State("END"))
+            name,
+            version,
+            loaded,
+            self._compatibility,
+            lambda: self._set_state(model, version, State("END")),
         )
         with self._lock:
             model.loaded[version], model.states[version] = servable, State("AVAILABLE")
@@ -192,7 +199,7 @@ class Repository:
             model.states[version] = state
 
 
-def _located(config: ModelConfig, *, any_label: bool) -> ModelConfig:
+def _resolve_base_path(config: ModelConfig, *, any_label: bool) -> ModelConfig:
     """Follows a trainer's folder down to its versions, and refuses one with nothing to serve."""
     base_path = config.base_path.rstrip("/") or config.base_path
     if not any(map(is_saved_model, _versions(base_path).values())):
@@ -223,14 +230,12 @@ def _versions(base_path: str) -> dict[int, str]:
     return {v: path for v, path in list_versions(base_path).items() if v <= MAX_VERSION}
 
 
-def _list_files(path: str) -> frozenset[tuple[str, int, int]]:
-    """The name, size and time of each file below `path`."""
+def _list_files(path: str) -> frozenset[storage.FileInfo]:
+    """Returns the name, size and time of each file below `path`."""
     try:
-        files = [os.path.join(top, n) for top, _, names in tf.io.gfile.walk(path) for n in names]
-        stats = {file: tf.io.gfile.stat(file) for file in files}
-    except tf.errors.OpError:
+        return frozenset(storage.files_below(path))
+    except (OSError, storage.StorageError):
         return frozenset()
-    return frozenset((file, stat.length, stat.mtime_nsec) for file, stat in stats.items())
 
 
 def _no_version(model: _Model, version: int | None) -> Refusal:

@@ -15,7 +15,7 @@ from urllib.parse import unquote
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from keyed_estimator.serving.protocol import json_messages, json_tensors
+from keyed_estimator.serving.protocol import json_messages, json_parser
 from keyed_estimator.serving.protocol.common import (
     HTTP_CODES,
     MAX_VERSION,
@@ -30,7 +30,7 @@ from keyed_estimator.serving.server.service import Call, Service
 
 _T = TypeVar("_T")
 
-# For aiohttp, less its reports of malformed HTTP, which quote the bytes that were sent.
+# aiohttp logs here. Its reports of malformed HTTP are dropped, because they quote the request.
 _MALFORMED = (HttpProcessingError, web.RequestPayloadError)
 _log = logging.getLogger(__name__)
 _log.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], _MALFORMED)))
@@ -46,16 +46,16 @@ _CORS_HEADERS = {
     "Access-Control-Allow-Headers": "Content-Type",
 }
 
-# Up to here, converting a message costs less than handing it to another thread would.
+# Up to this size, converting a message costs less than handing it to another thread would.
 _SMALL_BYTES = 16 << 10
-# The bodies in memory at one time may add up to this many of the largest size.
+# The bodies in memory may together take this many times --max_request_bytes.
 _LARGEST_BODIES = 8
 # A caller that does not read its reply loses it after this long.
 _SEND_SECONDS = 60
 
 
 class RestServer:
-    """Listens from the moment that it is made, on an event loop in a thread of its own.
+    """Starts listening when it is created, on an event loop in its own thread.
 
     Raises:
         OSError: The address cannot be bound.
@@ -73,7 +73,7 @@ class RestServer:
             raise
 
     def stop(self, drain_seconds: float) -> Callable[[], object]:
-        """Stops taking requests. Returns a function that waits for those under way."""
+        """Stops taking requests. Returns a function that waits for those in progress."""
         drained = self._call(self._drain(drain_seconds))
 
         def wait() -> None:
@@ -106,7 +106,7 @@ class RestServer:
     async def _drain(self, seconds: float) -> None:
         for site in self._runner.sites:
             await site.stop()
-        # aiohttp's own shutdown stops reading at once, which would strand a body on its way in.
+        # aiohttp's own shutdown stops reading at once, which would cut off an incoming body.
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._handler.drain(), seconds)
         await self._runner.cleanup()
@@ -119,7 +119,7 @@ class _Handler:
         self._settings = service.settings
         self._metrics_path = metrics_path
         self._draining = False
-        self._pending: dict[int, int] = {}  # For each request under way, the bytes read so far.
+        self._pending: dict[int, int] = {}  # For each request in progress, the bytes read so far.
         self._pending_bytes = 0
         self._idle = asyncio.Event()
 
@@ -157,7 +157,7 @@ class _Handler:
         )
 
     async def _send(self, request: web.Request, reply: web.Response) -> None:
-        """A request is under way until its reply has left, so that a drain waits for that."""
+        """Sends the reply before the request counts as finished, so that a drain waits for it."""
         if (connection := request.transport) is None:
             return
         if self._draining:
@@ -190,19 +190,24 @@ class _Handler:
 
     async def _infer(self, call: Call, api: str, spec: ModelSpec, body: bytes) -> bytes:
         """Checks in TensorFlow Serving's order, which decides between 400 and 404."""
-        document = await self._convert(len(body), json_tensors.parse, body)
+        compatibility = self._service.compatibility
+        size, tolerate = len(body), compatibility.tolerate
+        document = await self._convert(size, json_parser.parse, body, tolerate)
         signature_name = json_messages.read_signature_name(document)
         if api == "predict":
             call.hold(spec)
             signature = call.find_signature(signature_name)
-            feeds = await self._convert(len(body), json_messages.read_feeds, document, signature)
+            feeds = await self._convert(
+                size, json_messages.read_feeds, document, signature, tolerate
+            )
+            compatibility.check_json_keys(signature)
             form = "rows" if "instances" in document else "columns"
             work = inference.plan(signature, feeds)
         else:
-            examples = await self._convert(len(body), json_messages.read_examples, document)
+            examples = await self._convert(size, json_messages.read_examples, document, tolerate)
             call.hold(spec)
             signature, form = call.find_signature(signature_name), api
-            work = await self._convert(len(body), inference.plan_examples, api, signature, examples)
+            work = await self._convert(size, inference.plan_examples, api, signature, examples)
         del document  # It is many times the size of the body.
         outputs = await asyncio.wrap_future(call.submit(work))
         size = 8 * sum(array.size for array in outputs.values())
@@ -266,11 +271,11 @@ def _write_reply(form: str, work: Work, outputs: Arrays) -> bytes:
         text = json_messages.write_predictions(outputs)
     else:
         text = json_messages.write_outputs(outputs)
-    return json_tensors.to_bytes(text + "\n")
+    return json_parser.to_bytes(text + "\n")
 
 
 def _inflate(packed: bytes, limit: int) -> bytes:
-    """Stops one byte past the limit, however much the rest would grow to."""
+    """Decompresses at most one byte more than the limit."""
     inflater = zlib.decompressobj(wbits=zlib.MAX_WBITS | 16)
     try:
         body = inflater.decompress(packed, limit + 1)

@@ -1,6 +1,7 @@
-"""The life of a request, whichever protocol carried it: its model, its turn, and its record."""
+"""Handles a request of either protocol: finds its model, queues it, and records its outcome."""
 
 import logging
+import re
 import time
 import traceback
 from concurrent.futures import Future
@@ -14,6 +15,7 @@ from keyed_estimator.core.errors import GraphError, KeyedEstimatorError
 from keyed_estimator.core.signature import Signature
 from keyed_estimator.serving.protocol.common import ModelSpec, Refusal
 from keyed_estimator.serving.server import inference
+from keyed_estimator.serving.server.compatibility import Compatibility
 from keyed_estimator.serving.server.inference import Arrays, Work
 from keyed_estimator.serving.server.metrics import Metrics
 from keyed_estimator.serving.server.repository import Repository
@@ -24,6 +26,7 @@ from keyed_estimator.serving.server.settings import Settings
 _log = logging.getLogger(__name__)
 
 _STATUS_NAMES = {code.value[0]: code.name for code in grpc.StatusCode}
+_NODE = re.compile(r"\[\[\{\{node [^}]*\}\}\]\]")
 
 
 @dataclass(frozen=True)
@@ -34,13 +37,14 @@ class Service:
     repository: Repository
     scheduler: Scheduler
     metrics: Metrics
+    compatibility: Compatibility
 
 
 class Call:
-    """The context of one request. Any error inside it leaves as a `Refusal`.
+    """The context of one request. It turns any error raised inside it into a `Refusal`.
 
     Its log line and its metrics hold only names that the server knows. An error's text can quote
-    feature values, and a caller's own words could fill the metrics with labels.
+    feature values, and names chosen by a caller could create any number of labels.
     """
 
     def __init__(self, service: Service, api: str, protocol: str) -> None:
@@ -103,7 +107,9 @@ def _as_refusal(error: Exception) -> Refusal:
     if isinstance(error, TimeoutError):
         return Refusal("The request was not answered in the time allowed.", "DEADLINE_EXCEEDED")
     if isinstance(error, GraphError):
-        return Refusal(str(error), error.status)
+        # As in TensorFlow Serving, the node's name tells a client that an op failed.
+        node = _NODE.search(getattr(error.__cause__, "message", ""))
+        return Refusal(f"{error} {node[0]}" if node else str(error), error.status)
     if isinstance(error, KeyedEstimatorError):
         # The code of a failure in the graph is kept, even when the rows are not to blame.
         code = getattr(error.__cause__, "error_code", None)

@@ -18,7 +18,7 @@ def _setting(default: Any, metavar: str | None, help: str, *, least: float | Non
 class Settings:
     """Where TensorFlow Serving has the same setting, the name is that of its flag.
 
-    A port is spelt as sockets spell it: 0 is any free port, and None turns the protocol off.
+    Ports are given as for sockets: 0 is any free port, and None turns the protocol off.
     """
 
     model_base_path: PathLike | None = _setting(
@@ -49,10 +49,10 @@ class Settings:
         None, "FILE", "a text MonitoringConfig, which turns Prometheus metrics on"
     )
     file_system_poll_wait_seconds: float = _setting(
-        1.0, "S", "the pause between looks for new versions; 0 looks once", least=0
+        1.0, "S", "the time between checks for new versions; 0 checks once", least=0
     )
     model_config_file_poll_wait_seconds: float = _setting(
-        0.0, "S", "the pause between readings of --model_config_file; 0 reads it once", least=0
+        0.0, "S", "the time between reads of --model_config_file; 0 reads it once", least=0
     )
     allow_version_labels_for_unavailable_models: bool = _setting(
         False, None, "let a label name a version that is not loaded"
@@ -72,14 +72,17 @@ class Settings:
     tensorflow_session_parallelism: int = _setting(
         0, "N", "the threads that run a model's ops; 0 leaves it to TensorFlow", least=0
     )
+    strict: bool = _setting(
+        False, None, "refuse what TensorFlow Serving refuses, instead of logging a warning"
+    )
     max_request_bytes: int = _setting(
         MAX_REQUEST_BYTES, "N", "the largest request, after decompression", least=1
     )
     max_pending_requests: int = _setting(
-        512, "N", "how many requests of each protocol may be under way; more are refused", least=1
+        512, "N", "how many requests of each protocol may be in progress; more are refused", least=1
     )
     drain_seconds: float = _setting(
-        30.0, "S", "how long requests under way may go on after SIGTERM", least=0
+        30.0, "S", "how long requests in progress may continue after SIGTERM", least=0
     )
 
     def __post_init__(self) -> None:

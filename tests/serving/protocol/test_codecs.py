@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as st_numpy
 from tensorflow.core.framework.tensor_pb2 import TensorProto
 
-from keyed_estimator.serving.protocol import json_messages, json_tensors
-from keyed_estimator.serving.protocol.common import Refusal
+from keyed_estimator.serving.protocol import json_messages, json_parser, json_tensors, json_writer
+from keyed_estimator.serving.protocol.common import JSON_DTYPES, Refusal
 from keyed_estimator.serving.protocol.proto_messages import read_tensor, write_tensor
 
 SHAPES = st_numpy.array_shapes(min_dims=0, max_dims=3, max_side=3)
-NUMBERS = st_numpy.arrays(st.sampled_from(sorted(json_tensors.DTYPES - {"string"})), SHAPES)
+NUMBERS = st_numpy.arrays(st.sampled_from(sorted(JSON_DTYPES - {"string"})), SHAPES)
 TEXT = st_numpy.arrays(object, SHAPES, elements=st.binary() | st.text().map(str.encode))
 repeatably = settings(deadline=None, derandomize=True, database=None)
 
@@ -21,12 +21,12 @@ repeatably = settings(deadline=None, derandomize=True, database=None)
 @repeatably
 @given(NUMBERS | TEXT, st.sampled_from(["v", "v_bytes"]), st.booleans())
 def test_any_array_survives_json(array, name, valid_json):
-    text = json_tensors.write(array, name, valid_json=valid_json)
-    body = json_tensors.to_bytes(json_tensors.write_object([name], [text]))
+    text = json_writer.write(array, name, valid_json=valid_json)
+    body = json_parser.to_bytes(json_writer.write_object([name], [text]))
     if valid_json:
         json.loads(body.decode())
     dtype = "string" if array.dtype == object else array.dtype.name
-    back = json_tensors.to_array(json_tensors.parse(body)[name], dtype, name)
+    back = json_tensors.to_array(json_parser.parse(body)[name], dtype, name)
     np.testing.assert_array_equal(back, array, strict=True)
 
 

@@ -173,7 +173,7 @@ def test_metrics_and_logs_name_the_call_but_nothing_that_the_caller_chose(serve,
     assert {tuple(s.labels[n] for n in names): s.value for s in counts} == dict.fromkeys(
         expected, 1
     )
-    records = [record for record in caplog.records if record.name.endswith("serving.service")]
+    records = [record for record in caplog.records if record.name.endswith("server.service")]
     assert [tuple(str(record.fields[n]) for n in names) for record in records] == expected
     logged = str([(record.getMessage(), record.fields) for record in records])
     assert "secret" not in logged + page
