@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
-from keyed_estimator import ModelError, add_keys
+from keyed_estimator import ModelError, add_keys, describe
 from keyed_estimator.savedmodel.runner import LoadedModel
 from keyed_estimator.savedmodel.warmup import WARMUP_FILE
 from tests.savedmodel.models import WORDS, X, examples
@@ -81,6 +81,53 @@ def test_a_request_whose_rows_cannot_be_counted_is_left_out_with_a_warning(
 def test_a_damaged_file_is_refused_and_nothing_is_written(source, tmp_path):
     original = with_warmup(source("v2_raw"), tmp_path, [])
     (original / WARMUP_FILE).write_text("This is no TFRecord file.")
+    assert codes(original) == ["warmup_damaged"]
     with pytest.raises(ModelError, match="Write it again, or delete it"):
         add_keys(original, tmp_path / "out", "id")
     assert list(tmp_path.iterdir()) == [original]
+
+
+def codes(model):
+    return [warning.code for warning in describe(model).warnings]
+
+
+@pytest.mark.parametrize(("records", "as_"), [(1000, "keyed"), (1001, "keyed"), (1001, None)])
+def test_the_copy_has_at_most_1000_records(source, tmp_path, records, as_):
+    original = with_warmup(source("v2_raw"), tmp_path, [predict_log(x=X, word=WORDS)] * records)
+    copy = add_keys(original, tmp_path / "out", "id", as_=as_)
+    assert codes(original) == ["warmup_too_long"] * (records > 1000)
+    assert (len(read(copy)), codes(copy)) == (1000, [])
+
+
+def test_requests_that_are_split_do_not_exceed_the_limit(source, tmp_path):
+    given = {
+        "example_list": {"examples": [tf.train.Example.FromString(examples(x=X, word=WORDS)[0])]}
+    }
+    tasks = [{}, {"model_spec": {"signature_name": "classification"}}]
+    logs = [PredictionLog(multi_inference_log={"request": {"tasks": tasks, "input": given}})] * 600
+    copy = add_keys(with_warmup(source("v1_classifier"), tmp_path, logs), tmp_path / "out", "id")
+    assert len(read(copy)) == 1000
+
+
+def test_a_request_is_cut_to_the_default_max_batch_size(source, tmp_path):
+    logs = [predict_log(x=X.repeat(400, axis=0), word=WORDS.repeat(400))]
+    original = with_warmup(source("v2_raw"), tmp_path, logs)
+    copy = add_keys(original, tmp_path / "out", "id")
+    assert (codes(original), codes(copy)) == (["warmup_too_large"], [])
+    [reply] = [replay(LoadedModel(copy), log) for log in read(copy)]
+    assert reply["index"].tolist() == [1] * 400 + [-1] * 400 + [0] * 200
+
+
+def test_examples_become_columns_when_the_default_signature_does(source, tmp_path, caplog):
+    rows = [tf.train.Example.FromString(example) for example in examples(x=X, word=WORDS)]
+    logs = [
+        PredictionLog(classify_log={"request": {"input": {"example_list": {"examples": rows}}}}),
+        predict_log(inputs=examples(x=X, word=WORDS)),
+        predict_log(inputs=examples(x=X)),
+    ]
+    original = with_warmup(source("v1_classifier"), tmp_path, logs)
+    options = {"as_": "serving_default", "signature": "predict", "columns": True}
+    copy = add_keys(original, tmp_path / "out", "id", **options)
+    replies = [replay(LoadedModel(copy), log) for log in read(copy)]
+    assert [reply["index"].tolist() for reply in replies] == [[1, -1, 0]] * 2
+    assert "does not fit --columns" in caplog.text

@@ -85,7 +85,8 @@ class Scheduler:
             task.size = min(rows, self._batch_size)
             if rows < self._batch_size:
                 task.ready_at = time.monotonic() + self._batching.timeout_seconds
-                queue = servable, work.signature.name, work.outputs, self._shape_group(task)
+                outputs = frozenset(work.outputs)
+                queue = servable, work.signature.name, outputs, self._shape_group(task)
         with self._changed:
             room = self._batch_size * self._batching.enqueued_batches if self._batching else 0
             if task.size and self._queued_rows + task.size > room:

@@ -55,3 +55,48 @@ def test_rows_may_be_empty_and_names_may_hold_any_character():
     outputs = {'"%s"': np.zeros((2, 0)), "n": np.arange(2)}
     rows = json.loads(json_messages.write_predictions(outputs))["predictions"]
     assert rows == [{'"%s"': [], "n": 0}, {'"%s"': [], "n": 1}]
+
+
+@pytest.mark.parametrize("dtype", sorted(JSON_DTYPES - {"string"}))
+@pytest.mark.parametrize("shape", [(6000,), (600, 10), (100, 20, 3), (1, 6000)])
+def test_a_large_array_is_written_with_the_values_of_a_small_one(dtype, shape, monkeypatch):
+    random = np.random.default_rng(0)
+    array = np.frombuffer(random.bytes(48_000), "uint8" if dtype == "bool" else dtype)[:6000].copy()
+    if dtype == "bool":
+        array = array > 127
+    elif "float" in dtype:  # Random bits cover every exponent. These add the usual values.
+        array[:3000] = [0, -0.0, np.inf, -np.inf, np.nan, 0.1, 1e6, 1e-5, 44, 1 / 3] * 300
+        array[10:2000] = random.normal(size=1990)
+    array = array.reshape(shape)
+    monkeypatch.setattr(json_writer, "_BLOCK_VALUES", 1000)
+    whole, rows = json_writer.write(array, "v"), json_writer.write_rows(array, "v")
+    assert (whole, len(rows)) == (f"[{','.join(rows)}]", len(array))
+    np.testing.assert_array_equal(json_tensors.to_array(json.loads(whole), dtype, "v"), array)
+    monkeypatch.setattr(json_writer, "_FEW_VALUES", 10**6)
+    expected = np.array(json.loads(json_writer.write(array, "v"))).ravel()
+    np.testing.assert_array_equal(np.array(json.loads(whole)).ravel()[:3000], expected[:3000])
+
+
+NAMES = st.sampled_from(["instances", "inputs", "examples", "x", "b64", ':{"\\'])
+JSON_TEXT = st.recursive(
+    st.sampled_from(
+        ["1", "-0.5", "true", "null", '"a"', r'"\\"', r'"\":{"', "18446744073709551615"]
+    ),
+    lambda values: (
+        st.lists(values, max_size=3).map(lambda items: f"[{','.join(items)}]")
+        | st.lists(st.tuples(NAMES.map(json.dumps), values).map(":".join), max_size=3).map(
+            lambda members: f"{{{','.join(members)}}}"
+        )
+    ),
+)
+
+
+@repeatably
+@given(NAMES, JSON_TEXT, NAMES, JSON_TEXT)
+def test_a_large_body_is_parsed_as_a_small_one_is(first, first_value, second, second_value):
+    body = f"{{{json.dumps(first)}:{first_value},{json.dumps(second)}:{second_value}}}".encode()
+    small, large = [], []
+    assert json_parser.parse(body, small.append) == json_parser.parse(
+        body.ljust(5000), large.append
+    )
+    assert small == large

@@ -40,7 +40,9 @@ def test_a_row_comes_back_under_its_key(served, path):
         ("m", {"inputs": {"id": "a", "x": [1, 2]}}, {"id": "a", "y": [2.0, 4.0]}),
         ("m", {"inputs": {"id": [], "x": []}}, {"id": [], "y": []}),
         ("m", {"instances": [A], "signature_name": "", "other": 1}, [{"id": "a", "y": 2.0}]),
-        ("m", '{"instances": [{"id": "a", "x": 1}]} trailing', [{"id": "a", "y": 2.0}]),
+        ("m", '{"instances": [{"id": "a", "x": 1, "x": 5}]}', [{"id": "a", "y": 2.0}]),
+        ("unkeyed", '{"instances": [1], "instances": [5]}', [2.0]),
+        ("unkeyed", '{"inputs": {"x": [1], "x": [5]}}', [2.0]),
         ("unkeyed", {"instances": [1, 2]}, [2.0, 4.0]),
         ("unkeyed", {"instances": [{"x": 1}, {"x": 2}]}, [2.0, 4.0]),
         ("echo", {"signature_name": "int32", "instances": [[1, 2], [3, 4]]}, [[1, 2], [3, 4]]),
@@ -162,6 +164,20 @@ def test_an_output_with_no_batch_dimension_needs_the_column_format(served):
     assert_refused(post(served, "total:predict", {"instances": [A, {"id": "b", "x": 2}]}))
     reply = post(served, "total:predict", {"inputs": {"id": ["a", "b"], "x": [1, 2]}})
     assert reply.json() == {"outputs": {"id": ["a", "b"], "y": [2.0, 4.0], "total": 3.0}}
+
+
+def test_a_deeply_nested_tensor_works_or_is_a_400(served):
+    for depth in 31, 32, 33:
+        text = "[" * depth + "1" + "]" * depth
+        for form in "inputs", "instances":
+            reply = echo(served, "int32", text, form)
+            if depth < 33 or reply.status_code != 400:  # NumPy 1 allows 32 dimensions.
+                assert list(reply.json().values()) == [json.loads(text)]
+
+
+def test_a_repeated_feature_has_its_last_value(served):
+    body = '{"signature_name": "regression", "examples": [{"x": 1.0, "x": 5.0}]}'
+    assert post(served, "parser:regress", body).json() == {"results": [10.0]}
 
 
 def test_a_gzip_body(served):
