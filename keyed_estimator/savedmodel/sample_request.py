@@ -11,8 +11,8 @@ from typing import Any
 import tensorflow as tf
 
 from keyed_estimator.core.signature import Signature, Tensor
-from keyed_estimator.graph.features import PARSERS
 from keyed_estimator.graph.walk import Graph, Scope, canonical
+from keyed_estimator.savedmodel.keying.columns import values_per_step
 from keyed_estimator.savedmodel.signatures import fixed_batch_size
 
 _JSON_DTYPES = {
@@ -82,6 +82,7 @@ class _Samples:
 
     def __init__(self, signature: Signature, graph: Graph) -> None:
         self._signature = signature
+        self._graph = graph
         self._rows = fixed_batch_size(signature) or 1
         feeds = [tensor.tensor_name for tensor in signature.inputs.values()]
         self._scope = Scope(graph, feeds)
@@ -153,9 +154,9 @@ class _Samples:
         return None
 
     def _example(self) -> bytes:
-        example, list_length = tf.train.Example(), self._list_length()
+        example, steps = tf.train.Example(), values_per_step(self._signature, self._graph)
         for name, feature in (self._signature.features or {}).items():
-            count = list_length if feature.shape is None else math.prod(feature.shape)
+            count = steps.get(name, 1) if feature.shape is None else math.prod(feature.shape)
             lists = example.features.feature[name]
             if feature.dtype == "string":
                 lists.bytes_list.value.extend([tf.compat.as_bytes(self._text(name))] * count)
@@ -164,16 +165,6 @@ class _Samples:
             else:
                 lists.float_list.value.extend([1.0] * count)
         return example.SerializeToString(deterministic=True)
-
-    def _list_length(self) -> int:
-        """Returns the fewest values that fill whole steps of every FixedLenSequenceFeature."""
-        shapes = (
-            [dim.size for dim in shape.dim]
-            for _, parser in self._scope.find(PARSERS, self._nodes)
-            if "dense_shapes" in parser.attr
-            for shape in parser.attr["dense_shapes"].list.shape
-        )
-        return math.lcm(*(math.prod(shape[1:]) for shape in shapes if shape[:1] == [-1]))
 
 
 def _json_bytes(value: bytes) -> dict[str, str]:

@@ -12,7 +12,7 @@ from keyed_estimator.core.errors import UsageError, quoted
 from keyed_estimator.core.keys import as_names
 from keyed_estimator.core.no_value import NULLABLE_MARK, PADDED_MARK
 from keyed_estimator.core.signature import Feature, Signature
-from keyed_estimator.graph.features import PARSERS
+from keyed_estimator.graph.features import PARSERS, parser_outputs
 from keyed_estimator.graph.key_ops import Spec
 from keyed_estimator.graph.walk import Graph, Scope
 from keyed_estimator.savedmodel.signatures import fixed_batch_size
@@ -57,7 +57,7 @@ def choose_columns(
     source: Signature, graph: Graph, choice: ColumnChoice, keys: Collection[str], *, nullable: bool
 ) -> dict[str, Column]:
     """Returns the columns by input name. A key that the model parses is always among them."""
-    features, steps = source.features or {}, _values_per_step(source, graph)
+    features, steps = source.features or {}, values_per_step(source, graph)
     widths = _parse_widths(choice, features) or dict.fromkeys(features)
     if unknown := [name for name in widths if name not in features]:
         raise UsageError(
@@ -142,21 +142,14 @@ def _claim_input_name(feature: str, taken: set[str]) -> str:
     return name
 
 
-def _values_per_step(source: Signature, graph: Graph) -> dict[str, int]:
+def values_per_step(source: Signature, graph: Graph) -> dict[str, int]:
     """Returns how many values make one step of each FixedLenSequenceFeature."""
     feeds = [tensor.tensor_name for tensor in source.inputs.values()]
     nodes = graph.needed_for((tensor.tensor_name for tensor in source.outputs.values()), feeds)
     steps = {}
     for scope, parser in Scope(graph, feeds).find(PARSERS, nodes):
-        shapes = parser.attr["dense_shapes"].list.shape if "dense_shapes" in parser.attr else ()
-        if parser.op == "ParseSingleExample":
-            names = list(parser.attr["dense_keys"].list.s) if shapes else []
-        else:
-            first = 3 if parser.op == "ParseExampleV2" else 2 + parser.attr["Nsparse"].i
-            count = 1 if parser.op == "ParseExampleV2" else len(shapes)
-            arrays = map(scope.constant, parser.input[first : first + count])
-            names = [name for array in arrays if array is not None for name in array.flat]
-        for name, shape in zip(names, shapes, strict=False):
-            if shape.dim and shape.dim[0].size == -1:
-                steps[name.decode()] = math.prod(dim.size for dim in shape.dim[1:])
+        constants = [None, *map(scope.constant, parser.input[1:])]  # The first is the Examples.
+        for output in parser_outputs(parser, constants.__getitem__):
+            if output.shape[:1] == (-1,):
+                steps[output.name] = math.prod(output.shape[1:])
     return steps

@@ -10,8 +10,8 @@ from keyed_estimator.serving.protocol.common import TooLarge
 _TRANSIENT_STATUSES = {"UNAVAILABLE", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED", "CANCELLED"}
 # An op can fail with any status. These are so common that the message need not name the op.
 _GRAPH_STATUSES = {"INVALID_ARGUMENT", "OUT_OF_RANGE", "FAILED_PRECONDITION", "NOT_FOUND"}
-_NAMES_AN_OP = re.compile(r"\[\[(\{\{)?node ")
-_OP_DETAILS = re.compile(r"\{\{function_node [^}]*\}\}|\s\[\[(\{\{)?node .*", re.DOTALL)
+_NAMES_AN_OP = re.compile(r"\[\[(\{\{function_|\{\{)?node ")
+_OP_DETAILS = re.compile(rf"\s{_NAMES_AN_OP.pattern}.*|\{{\{{function_node [^}}]*\}}\}}", re.DOTALL)
 
 _TOO_LARGE = re.compile(
     r"Task size \d+ is larger than maximum|message larger than max|OOM when allocating"

@@ -26,7 +26,7 @@ from keyed_estimator.serving.server.settings import Settings
 _log = logging.getLogger(__name__)
 
 _STATUS_NAMES = {code.value[0]: code.name for code in grpc.StatusCode}
-_NODE = re.compile(r"\[\[\{\{node [^}]*\}\}\]\]")
+_NODE = re.compile(r"\{\{node [^}]*\}\}")
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ def _as_refusal(error: Exception) -> Refusal:
     if isinstance(error, GraphError):
         # As in TensorFlow Serving, the node's name tells a client that an op failed.
         node = _NODE.search(getattr(error.__cause__, "message", ""))
-        return Refusal(f"{error} {node[0]}" if node else str(error), error.status)
+        return Refusal(f"{error} [[{node[0]}]]" if node else str(error), error.status)
     if isinstance(error, KeyedEstimatorError):
         # The code of a failure in the graph is kept, even when the rows are not to blame.
         code = getattr(error.__cause__, "error_code", None)
