@@ -3,15 +3,17 @@
 import argparse
 import json
 import shlex
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from keyed_estimator.cli.arguments import add_names
 from keyed_estimator.core.no_value import is_nullable, is_padded
 
 if TYPE_CHECKING:
-    from keyed_estimator.core.signature import Shape, Signature
-    from keyed_estimator.savedmodel.describe import ModelInfo
+    from keyed_estimator.core.signature import Shape, Signature, Tensor
+    from keyed_estimator.savedmodel.describe import ModelInfo, VocabularyInfo
+
+    Vocabularies = Mapping[str, VocabularyInfo]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,7 +42,7 @@ def _report(info: "ModelInfo") -> Iterator[str]:
         signature = info.signatures[name]
         notes = filter(None, [signature.method, "the default" if name == default else None])
         yield f"\nsignature {name} ({', '.join(notes) or 'no method'})"
-        yield from _table(list(_rows(signature)))
+        yield from _table(list(_rows(signature, info.vocabularies[name])))
         yield f"  keys: {', '.join(signature.keys) or 'none'}"
         yield from _warnings(info, name)
     yield from _columns_suggestion(info)
@@ -48,23 +50,49 @@ def _report(info: "ModelInfo") -> Iterator[str]:
         yield from how_to_call(info, _best_to_call(info))
 
 
-def _rows(signature: "Signature") -> Iterator[tuple[str, ...]]:
-    for kind, tensors in ("input", signature.inputs), ("output", signature.outputs):
-        for name, tensor in tensors.items():
-            parsed = kind == "input" and name == signature.example_input
-            if parsed:
-                note = "serialized tf.Examples"
-            elif tensor.layout != "dense":
-                note = tensor.layout
-            elif kind == "input" and is_nullable(tensor.tensor_name):
-                note = "padded list" if is_padded(tensor.tensor_name) else "nullable"
-            else:
-                note = "key" if name in signature.keys else ""
-            yield kind, name, tensor.dtype, _shape(tensor.shape, "any shape"), note
-            for feature_name, feature in (signature.features or {}).items() if parsed else ():
+def _rows(signature: "Signature", vocabularies: "Vocabularies") -> Iterator[tuple[str, ...]]:
+    """Yields the table's rows. Inputs are shown as the columns that feed them."""
+
+    def row(kind: str, name: str, dtype: str, shape: str, note: str) -> tuple[str, ...]:
+        vocabulary = _vocabulary(vocabularies[name]) if name in vocabularies else ""
+        return kind, name, dtype, shape, "; ".join(filter(None, [note, vocabulary]))
+
+    parts = {part for composite in signature.composites.values() for part in composite.parts}
+    inputs = {name: tensor for name, tensor in signature.inputs.items() if name not in parts}
+    inputs |= {name: composite.tensor for name, composite in signature.composites.items()}
+    for name, tensor in sorted(inputs.items()):
+        note = _input_note(signature, name, tensor)
+        yield row("input", name, tensor.dtype, _shape(tensor.shape, "any shape"), note)
+        if name == signature.example_input:
+            for feature_name, feature in (signature.features or {}).items():
                 need = "required" if feature.required else "optional"
                 shape = _shape(feature.shape, "any length")
-                yield "  feature", feature_name, feature.dtype, shape, need
+                yield row("  feature", feature_name, feature.dtype, shape, need)
+    for name, tensor in signature.outputs.items():
+        note = "key" if name in signature.keys else tensor.layout.removeprefix("dense")
+        yield "output", name, tensor.dtype, _shape(tensor.shape, "any shape"), note
+
+
+def _input_note(signature: "Signature", name: str, tensor: "Tensor") -> str:
+    if name == signature.example_input:
+        return "serialized tf.Examples"
+    if name == signature.record_input:
+        return "serialized records, such as SequenceExamples; score them from TFRecord files"
+    if (composite := signature.composites.get(name)) and composite.parts != (name,):
+        kind = "" if tensor.layout == "dense" else f"{tensor.layout}: one column of lists, "
+        return f"{kind}sent to a server as {', '.join(composite.parts)}"
+    if is_nullable(tensor.tensor_name):
+        return "a padded list" if is_padded(tensor.tensor_name) else "nullable"
+    if tensor.has_default:
+        return "has a default"
+    return "key" if name in signature.keys else tensor.layout.removeprefix("dense")
+
+
+def _vocabulary(vocabulary: "VocabularyInfo") -> str:
+    # `repr` escapes any control characters that an export's values may hold.
+    shown = [text if len(text) <= 40 else f"{text[:37]}..." for text in map(repr, vocabulary.first)]
+    more = ["..."] if vocabulary.size > len(shown) else []
+    return f"vocabulary of {vocabulary.size:,}: {', '.join(shown + more)}"
 
 
 def _shape(shape: "Shape | None", unknown: str) -> str:

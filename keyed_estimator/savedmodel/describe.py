@@ -1,22 +1,36 @@
-"""Describes a SavedModel from its protocol buffer. It loads no weights and runs none of its ops."""
+"""Describes a SavedModel from its graph and assets. It loads no weights and runs no ops."""
 
+import contextlib
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+from keyed_estimator import storage
 from keyed_estimator.core.errors import UsageError
 from keyed_estimator.core.signature import Signature, choose_signature
 from keyed_estimator.graph.walk import Graph
 from keyed_estimator.savedmodel import proto
-from keyed_estimator.savedmodel.locate import find_model
+from keyed_estimator.savedmodel.locate import PROTO_FILES, find_model
 from keyed_estimator.savedmodel.pitfalls import Pitfall, find_pitfalls
-from keyed_estimator.savedmodel.sample_request import curl_command
+from keyed_estimator.savedmodel.sample_request import curl_command, to_json_value
 from keyed_estimator.savedmodel.signatures import signatures_of
+from keyed_estimator.savedmodel.vocabularies import read_vocabularies
 
 # Where `keyed-estimator serve` and TensorFlow Serving serve a model that was given no name.
 _URL = "http://127.0.0.1:8501/v1/models/default"
+_VALUES_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class VocabularyInfo:
+    """The number of values that the model knows for an input or feature, and the first few."""
+
+    size: int
+    first: tuple[str | bytes | int, ...]
 
 
 @dataclass(frozen=True)
@@ -32,6 +46,7 @@ class ModelInfo:
         default_signature: The signature that is used when none is named, if there is one.
         requests: For each signature that REST can call, a `curl` command with made-up values.
         warnings: What would break keyed serving.
+        vocabularies: For each signature, the vocabulary of each input or feature that has one.
     """
 
     export_dir: str
@@ -42,17 +57,21 @@ class ModelInfo:
     default_signature: str | None
     requests: Mapping[str, str]
     warnings: tuple[Pitfall, ...]
+    vocabularies: Mapping[str, Mapping[str, VocabularyInfo]] = field(default_factory=dict)
 
     def as_dict(self) -> dict[str, Any]:
         """Returns these fields for `json.dumps`, with each signature's `keys` added."""
         result = dataclasses.asdict(self)
         for name, signature in self.signatures.items():
             result["signatures"][name]["keys"] = signature.keys
+        for vocabularies in result["vocabularies"].values():
+            for vocabulary in vocabularies.values():
+                vocabulary["first"] = [to_json_value(value) for value in vocabulary["first"]]
         return result
 
 
 def describe(model: str | os.PathLike[str], *, tags: Sequence[str] | None = None) -> ModelInfo:
-    """Describes a model's signatures, keys and tf.Example features.
+    """Describes a model's signatures, keys, tf.Example features and vocabularies.
 
     Args:
         model: A SavedModel, a folder of versions, or a trainer's folder.
@@ -69,8 +88,15 @@ def describe(model: str | os.PathLike[str], *, tags: Sequence[str] | None = None
         tags = min(tag_sets, key=lambda tags: (tags != ("serve",), "serve" not in tags))
     meta_graph = proto.choose_meta_graph(saved_model, tags, export_dir)
     signatures, graph = signatures_of(meta_graph), Graph(meta_graph.graph_def)
-    warnings = find_pitfalls(export_dir, meta_graph, graph, signatures)
+    with _local_assets(export_dir) as local:
+        warnings = find_pitfalls(local, meta_graph, graph, signatures)
+        vocabularies = {name: _vocabularies(local, s, tags) for name, s in signatures.items()}
+    requests = {}
     unbatched = {warning.signature for warning in warnings if warning.code == "no_batch_dimension"}
+    for name, signature in signatures.items():
+        known = {column: info.first for column, info in vocabularies[name].items()}
+        if command := curl_command(signature, graph, _URL, known, by_row=name not in unbatched):
+            requests[name] = command
     return ModelInfo(
         export_dir=export_dir,
         tensorflow_version=meta_graph.meta_info_def.tensorflow_version,
@@ -78,13 +104,35 @@ def describe(model: str | os.PathLike[str], *, tags: Sequence[str] | None = None
         other_tags=tuple(other for other in tag_sets if other != proto.tags_of(meta_graph)),
         signatures=signatures,
         default_signature=_default(signatures),
-        requests={
-            name: command
-            for name, signature in signatures.items()
-            if (command := curl_command(signature, graph, _URL, by_row=name not in unbatched))
-        },
+        requests=requests,
         warnings=tuple(warnings),
+        vocabularies=vocabularies,
     )
+
+
+@contextlib.contextmanager
+def _local_assets(export_dir: str) -> Iterator[str]:
+    """Yields a local folder with the export's graph and assets. Weights are not downloaded."""
+    if storage.is_local(export_dir):
+        yield export_dir
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        for file in storage.files_below(export_dir):
+            name = Path(storage.relative(file.path, export_dir))
+            is_needed = name.parts[0] in (*PROTO_FILES, "assets", "assets.extra")
+            if is_needed and ".." not in name.parts:
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).write_bytes(storage.read_bytes(file.path))
+        yield folder
+
+
+def _vocabularies(
+    export_dir: str, signature: Signature, tags: Sequence[str]
+) -> dict[str, VocabularyInfo]:
+    found = read_vocabularies(export_dir, signature, tags)
+    return {
+        n: VocabularyInfo(len(v), tuple(v.first(_VALUES_SHOWN))) for n, v in sorted(found.items())
+    }
 
 
 def _default(signatures: Mapping[str, Signature]) -> str | None:

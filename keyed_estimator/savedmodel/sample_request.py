@@ -1,10 +1,10 @@
-"""Makes up a REST request for a signature, from its shapes and from the ops that read its text."""
+"""Makes up a REST request for a signature, from its shapes, vocabularies and decoding ops."""
 
 import base64
 import json
 import math
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ import tensorflow as tf
 from keyed_estimator.core.signature import Signature, Tensor
 from keyed_estimator.graph.walk import Graph, Scope, canonical
 from keyed_estimator.savedmodel.keying.columns import values_per_step
+from keyed_estimator.savedmodel.keying.example_ops import LIST_FIELDS
 from keyed_estimator.savedmodel.signatures import fixed_batch_size
 
 _JSON_DTYPES = {
@@ -27,6 +28,7 @@ _MESSAGE_DECODERS = {
 
 # This text works both for a vocabulary look-up and for a conversion to a number.
 _WORD = "1"
+_SPECIAL_TOKENS = ("", "[UNK]", "[PAD]", "<unk>", "<pad>", -1)
 
 # For a dimension that the model leaves open: enough to survive its convolutions and pooling.
 _IMAGE_SIDE = 224
@@ -49,19 +51,27 @@ def fits_json(tensor: Tensor) -> bool:
     return tensor.layout == "dense" and tensor.dtype in _JSON_DTYPES
 
 
-def curl_command(signature: Signature, graph: Graph, url: str, *, by_row: bool) -> str | None:
+def curl_command(
+    signature: Signature,
+    graph: Graph,
+    url: str,
+    known: Mapping[str, Sequence[Any]],
+    *,
+    by_row: bool,
+) -> str | None:
     """Returns a shell command that calls the signature, or None if REST cannot.
 
     Args:
         signature: What to call.
         graph: The signature's graph.
         url: The model's address, without `:predict`.
+        known: Some values from the vocabulary of each input or feature that has one.
         by_row: Whether every output has a batch dimension, which the row format needs.
     """
     tensors = (*signature.inputs.values(), *signature.outputs.values())
     if not signature.inputs or not all(map(fits_json, tensors)):
         return None
-    samples = _Samples(signature, graph)
+    samples = _Samples(signature, graph, known)
     columns = {name: samples.input(name) for name in signature.inputs}
     body: dict[str, Any] = {}
     if signature.name != "serving_default":
@@ -80,7 +90,10 @@ def curl_command(signature: Signature, graph: Graph, url: str, *, by_row: bool) 
 class _Samples:
     """Values that a signature is likely to accept."""
 
-    def __init__(self, signature: Signature, graph: Graph) -> None:
+    def __init__(
+        self, signature: Signature, graph: Graph, known: Mapping[str, Sequence[Any]]
+    ) -> None:
+        self._known = known
         self._signature = signature
         self._graph = graph
         self._rows = fixed_batch_size(signature) or 1
@@ -91,35 +104,38 @@ class _Samples:
 
     def input(self, name: str) -> _Filled:
         tensor = self._signature.inputs[name]
-        value: Any
         if structure := self._structure(name):
-            return _Filled(structure, ())
+            return structure
         if name == self._signature.example_input:
-            value = _json_bytes(self._example())
-        elif tensor.dtype == "string":
-            value = self._csv_line(tensor) or self._text(name)
-            value = value if isinstance(value, str) else _json_bytes(value)
+            value = self._example()
         else:
-            value = {"bool": False, "float32": 1.0, "float64": 1.0}.get(tensor.dtype, 0)
-        return _Filled(value, self._shape(tensor))
+            value = self._csv_line(tensor) or self._value(name, tensor.dtype)
+        return _Filled(to_json_value(value), self._shape(tensor))
 
-    def _structure(self, name: str) -> list[int] | None:
-        """Returns the value for a sparse input's shape or a ragged input's row splits.
+    def _structure(self, name: str) -> _Filled | None:
+        """Returns one part of a sparse or ragged argument that has one row, with one value."""
+        for argument, composite in self._signature.composites.items():
+            tensor = composite.tensor
+            if name not in composite.parts or tensor.layout == "dense":
+                continue
+            part, shape = composite.parts.index(name), self._signature.inputs[name].shape or (None,)
+            if tensor.layout == "ragged" and part > 0:
+                return _Filled([0, 1], ())
+            if tensor.layout == "sparse" and part != 1:
+                sizes = [size or 1 for size in tensor.shape or (1, 1)]
+                return _Filled(sizes, ()) if part else _Filled([0] * len(sizes), (1,))
+            value = to_json_value(self._value(argument, tensor.dtype))
+            return _Filled(value, tuple(size or 1 for size in shape))
+        return None
 
-        A TF2 signature takes such an input `x` in parts, as `x`, `x_1` and so on.
-        """
-        if "EncodeProto" in self._ops:  # The inputs of `add-key --columns` are all separate.
-            return None
-        inputs, (whole, _, part) = self._signature.inputs, name.rpartition("_")
-        shape = inputs[name].shape or ()
-        if not (
-            whole in inputs and part.isdigit() and len(shape) == 1 and "int" in inputs[name].dtype
-        ):
-            return None
-        if part == "2" and shape[0] and inputs[whole].shape == (None, shape[0]):
-            return [1] * shape[0]
-        ragged = any("Ragged" in op or "Segment" in op for op in self._ops)
-        return [0, 1] if ragged and len(inputs[whole].shape or ()) == 1 else None
+    def _value(self, name: str, dtype: str) -> Any:
+        """Prefers a real value from the vocabulary over placeholders such as "" and "[UNK]"."""
+        known = [value for value in self._known.get(name, ()) if value not in _SPECIAL_TOKENS]
+        if known and isinstance(known[0], int) == ("int" in dtype):
+            return known[0]
+        if dtype == "string":
+            return self._text(name)
+        return {"bool": False, "float32": 1.0, "float64": 1.0}.get(dtype, 0)
 
     def _shape(self, tensor: Tensor) -> tuple[int, ...]:
         if not tensor.shape:
@@ -158,17 +174,15 @@ class _Samples:
         for name, feature in (self._signature.features or {}).items():
             count = steps.get(name, 1) if feature.shape is None else math.prod(feature.shape)
             lists = example.features.feature[name]
-            if feature.dtype == "string":
-                lists.bytes_list.value.extend([tf.compat.as_bytes(self._text(name))] * count)
-            elif feature.dtype == "int64":
-                lists.int64_list.value.extend([0] * count)
-            else:
-                lists.float_list.value.extend([1.0] * count)
+            value = self._value(name, feature.dtype)
+            value = value.encode() if isinstance(value, str) else value
+            getattr(lists, LIST_FIELDS[feature.dtype]).value.extend([value] * count)
         return example.SerializeToString(deterministic=True)
 
 
-def _json_bytes(value: bytes) -> dict[str, str]:
-    return {"b64": base64.b64encode(value).decode()}
+def to_json_value(value: Any) -> Any:
+    """Returns bytes as a `b64` object, and any other value as it is."""
+    return {"b64": base64.b64encode(value).decode()} if isinstance(value, bytes) else value
 
 
 def _nested(filled: _Filled) -> Any:

@@ -1,16 +1,14 @@
 """Reads an export's warm-up requests, and knows TensorFlow Serving's limits on them."""
 
 import os
-import tempfile
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
-from keyed_estimator import _tf_compat, storage
+from keyed_estimator import _tf_compat
 from keyed_estimator.core.errors import ModelError
 from keyed_estimator.core.signature import Signature
 from keyed_estimator.graph.key_ops import may_be_batched
@@ -24,19 +22,14 @@ DEFAULT_MAX_BATCH_SIZE = 1000
 
 
 def read_warmup(export_dir: str) -> list[PredictionLog]:
-    """Returns the records of the export's warm-up file, or none if it has no such file.
+    """Returns the records of a local export's warm-up file, or none if it has no such file.
 
     Raises:
         ModelError: The file is damaged.
     """
     path = os.path.join(export_dir, WARMUP_FILE)
-    if not storage.exists(path):
+    if not os.path.exists(path):
         return []
-    if not storage.is_local(path):
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, WARMUP_FILE).parent.mkdir()
-            Path(folder, WARMUP_FILE).write_bytes(storage.read_bytes(path))
-            return read_warmup(folder)
     try:
         with _tf_compat.no_deprecation_warnings():  # tf.data would need eager execution.
             return list(map(PredictionLog.FromString, tf.compat.v1.io.tf_record_iterator(path)))

@@ -46,6 +46,36 @@ def test_the_report_shows_features_keys_and_a_request_that_works(cli, source, tm
     assert reply["predictions"][0]["id"] == "1"
 
 
+@pytest.mark.parametrize("kind", ["v1_raw", "v2_example"])
+def test_vocabularies_are_shown_and_the_request_uses_a_real_value(kind, cli, source):
+    out = cli("inspect", source(kind))[1]
+    [line] = [line for line in out.splitlines() if " word " in line]
+    assert line.endswith("vocabulary of 2: 'apple', 'pear'")
+    info = json.loads(cli("inspect", source(kind), "--json")[1])
+    expected = {"word": {"size": 2, "first": ["apple", "pear"]}}
+    assert info["vocabularies"] == {"serving_default": expected}
+    (reply,) = send(source(kind), out.splitlines()[-1])
+    assert reply["predictions"][0]["index"] == 0
+
+
+def test_a_long_vocabulary_with_odd_values_is_shown_briefly_and_safely(cli, tmp_path):
+    words = [b"", b"\xff", b"\x1b[2J", b"w" * 100, *(b"%d" % n for n in range(2000))]
+
+    def build():
+        table = tf.lookup.StaticHashTable(
+            tf.lookup.KeyValueTensorInitializer(words, list(range(len(words)))), -1
+        )
+        word = v1.placeholder(*TEXT)
+        signature = v1.saved_model.predict_signature_def({"w": word}, {"y": table.lookup(word)})
+        return {"serving_default": signature}
+
+    out = cli("inspect", model := models.export_v1(tmp_path / "m", build))[1]
+    assert f"vocabulary of 2,004: '', b'\\xff', '\\x1b[2J', '{'w' * 36}..., '0', ...\n" in out
+    info = json.loads(cli("inspect", model, "--json")[1])
+    assert info["vocabularies"]["serving_default"]["w"]["first"][:2] == ["", {"b64": "/w=="}]
+    assert send(model, out.splitlines()[-1]) == [{"predictions": [1]}]
+
+
 def test_json_holds_the_same_facts(cli, source, tmp_path):
     code, out, _ = cli("inspect", add_keys(source("v2_example"), tmp_path / "m", "id"), "--json")
     info = json.loads(out)
@@ -98,15 +128,35 @@ FUSSY = {
 }
 
 
-@pytest.mark.parametrize("case", FUSSY)
-def test_the_request_works_unedited_on_a_fussy_model(case, tmp_path):
+def fussy(case, path):
     function, spec = FUSSY[case]
     signature = tf.function(lambda x: {"y": function(x)}, input_signature=[spec], autograph=False)
-    tf.saved_model.save(tf.Module(), str(tmp_path / "in"), signature)
-    model = add_keys(tmp_path / "in", tmp_path / "out", "it's")
+    tf.saved_model.save(tf.Module(), str(path), signature)
+    return path
+
+
+@pytest.mark.parametrize("case", FUSSY)
+def test_the_request_works_unedited_on_a_fussy_model(case, tmp_path):
+    model = add_keys(fussy(case, tmp_path / "in"), tmp_path / "out", "it's")
     (reply,) = send(model, describe(model).requests["serving_default"])
     assert "error" not in reply
     assert set(reply.get("outputs") or reply["predictions"][0]) == {"it's", "y"}
+
+
+@pytest.mark.parametrize(
+    ("case", "line"),
+    [
+        (
+            "ragged",
+            "x  float32  [None, None]  ragged: one column of lists, sent to a server as x, x_1",
+        ),
+        ("sparse", "sparse: one column of lists, sent to a server as x, x_1, x_2"),
+        ("sequence example", "serialized records, such as SequenceExamples"),
+    ],
+)
+def test_an_input_is_described_as_the_column_that_feeds_it(case, line, cli, tmp_path):
+    [shown] = [s for s in cli("inspect", fussy(case, tmp_path))[1].splitlines() if "  input" in s]
+    assert line in shown
 
 
 PITFALLS = {

@@ -16,9 +16,11 @@ def test_a_model_is_keyed_inspected_and_served_from_a_bucket(bucket, source, cli
     stores.upload(model, f"{bucket}/plain/1")
     code, out, _ = cli("add-key", f"{bucket}/plain", f"{bucket}/keyed", "--key", "id")
     assert (code, out.splitlines()[0]) == (0, f"Wrote {bucket}/keyed/1")
-    assert "id" in read_warmup(f"{bucket}/keyed/1")[0].predict_log.request.inputs
+    assert (
+        "id" in read_warmup(storage.local_copy(f"{bucket}/keyed/1"))[0].predict_log.request.inputs
+    )
     code, out, _ = cli("inspect", f"{bucket}/keyed")
-    assert (code, "keys: id" in out, "warning" in out) == (0, True, False)
+    assert (code, "keys: id" in out, "'apple', 'pear'" in out) == (0, True, True)
 
     options = {"port": None, "rest_api_port": 0, "file_system_poll_wait_seconds": 0}
     with Server(model_base_path=f"{bucket}/keyed", **options) as server:
