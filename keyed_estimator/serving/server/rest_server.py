@@ -15,7 +15,7 @@ from urllib.parse import unquote
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from keyed_estimator.serving.protocol import json_messages, json_parser
+from keyed_estimator.serving.protocol import json_messages
 from keyed_estimator.serving.protocol.common import (
     HTTP_CODES,
     MAX_VERSION,
@@ -24,8 +24,7 @@ from keyed_estimator.serving.protocol.common import (
     TooLarge,
     size_text,
 )
-from keyed_estimator.serving.server import inference
-from keyed_estimator.serving.server.inference import Arrays, Work
+from keyed_estimator.serving.server.rest_bodies import read_request, write_reply
 from keyed_estimator.serving.server.service import Call, Service
 
 _T = TypeVar("_T")
@@ -189,29 +188,11 @@ class _Handler:
                 return await self._infer(call, api, spec, await self._read(request))
 
     async def _infer(self, call: Call, api: str, spec: ModelSpec, body: bytes) -> bytes:
-        """Checks in TensorFlow Serving's order, which decides between 400 and 404."""
-        compatibility = self._service.compatibility
-        size, tolerate = len(body), compatibility.tolerate
-        document = await self._convert(size, json_parser.parse, body, tolerate)
-        signature_name = json_messages.read_signature_name(document)
-        if api == "predict":
-            call.hold(spec)
-            signature = call.find_signature(signature_name)
-            feeds = await self._convert(
-                size, json_messages.read_feeds, document, signature, tolerate
-            )
-            compatibility.check_json_keys(signature)
-            form = "rows" if "instances" in document else "columns"
-            work = inference.plan(signature, feeds)
-        else:
-            examples = await self._convert(size, json_messages.read_examples, document, tolerate)
-            call.hold(spec)
-            signature, form = call.find_signature(signature_name), api
-            work = await self._convert(size, inference.plan_examples, api, signature, examples)
-        del document  # It is many times the size of the body.
+        size, compatibility = len(body), self._service.compatibility
+        form, work = await self._convert(size, read_request, call, api, spec, body, compatibility)
         outputs = await asyncio.wrap_future(call.submit(work))
         size = 8 * sum(array.size for array in outputs.values())
-        return await self._convert(size, _write_reply, form, work, outputs)
+        return await self._convert(size, write_reply, form, work, outputs)
 
     async def _read(self, request: web.Request) -> bytes:
         limit = self._settings.max_request_bytes
@@ -260,18 +241,6 @@ def _route(method: str, path: str) -> tuple[str, ModelSpec]:
         raise Refusal(f"Failed to convert version: {digits[:100]} to numeric.")
     spec = ModelSpec(unquote(name), int(digits) if digits else None, label and unquote(label))
     return api or "status", spec
-
-
-def _write_reply(form: str, work: Work, outputs: Arrays) -> bytes:
-    if form == "classify":
-        text = json_messages.write_classifications(*inference.classifications(work, outputs))
-    elif form == "regress":
-        text = json_messages.write_regressions(inference.regressions(work, outputs))
-    elif form == "rows":
-        text = json_messages.write_predictions(outputs)
-    else:
-        text = json_messages.write_outputs(outputs)
-    return json_parser.to_bytes(text + "\n")
 
 
 def _inflate(packed: bytes, limit: int) -> bytes:

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import threading
 import time
 import traceback
 from concurrent.futures import Future
@@ -54,6 +55,8 @@ class Call:
         self._started = time.perf_counter()
         self._servable: Servable | None = None
         self._future: Future[Arrays] | None = None
+        self._has_ended = False
+        self._lock = threading.Lock()
 
     def __enter__(self) -> Self:
         return self
@@ -61,6 +64,8 @@ class Call:
     def __exit__(
         self, kind: object, error: BaseException | None, trace: TracebackType | None
     ) -> None:
+        with self._lock:
+            self._has_ended = True
         if self._future is not None:
             self._future.cancel()
         if self._servable is not None:
@@ -75,7 +80,10 @@ class Call:
 
     def hold(self, spec: ModelSpec) -> Servable:
         """Finds the version to use, and keeps it loaded until the request ends."""
-        self._servable = self._service.repository.hold(spec)
+        with self._lock:  # A large body is read on another thread, which may outlive the request.
+            if self._has_ended:
+                raise Refusal("The request has ended.", "CANCELLED")
+            self._servable = self._servable or self._service.repository.hold(spec)
         self._fields.update(model=spec.name, version=self._servable.version)
         return self._servable
 
