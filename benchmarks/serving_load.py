@@ -4,13 +4,15 @@
 
 The server is a child process on 127.0.0.1, with batching on. Half of the clients speak each
 protocol, and each sends one row at a time, as fast as it is answered. The first phase adds a new
-version halfway; in the others, one more client keeps a large request in flight. The exit code is 1
-if any request failed, or if any key came back with a prediction that is not its own.
+version halfway; in the next two, one more client keeps a large request in flight. The last two send
+large requests to an idle server. A final line compares REST with gRPC on large requests. The exit
+code is 1 if any request failed, or if any key came back with a prediction that is not its own.
 """
 
 import argparse
 import asyncio
 import contextlib
+import itertools
 import json
 import os
 import subprocess
@@ -38,6 +40,7 @@ from keyed_estimator.serving.protocol.proto_messages import read_tensor, write_t
 FEATURES, HIDDEN, CLASSES = 8, 64, 10
 VERSIONS = (1, 2)
 TIMEOUT_SECONDS = 120
+MIN_LARGE_REQUESTS = 7
 PROTOCOLS = ("rest", "grpc")
 
 
@@ -80,8 +83,8 @@ class Rows:
         write_tensor(request.inputs["id"], np.array([key.encode() for key in keys], object))
         return request.SerializeToString()
 
-    def judge(self, protocol: str, rows: range, reply: bytes) -> str:
-        """Names the version that answered, or what is wrong with the answer."""
+    def check_reply(self, protocol: str, rows: range, reply: bytes) -> str:
+        """Returns the version that answered, or what is wrong with the answer."""
         if protocol == "rest":
             predictions = json.loads(reply)["predictions"]
             keys, scores = [p["id"] for p in predictions], [p["scores"] for p in predictions]
@@ -99,7 +102,7 @@ class Rows:
 
 @dataclass
 class Phase:
-    """What was sent and received. Replies are judged afterwards, so as not to slow the clients."""
+    """What was sent and received. Replies are checked afterwards, so as not to slow the clients."""
 
     name: str
     seconds: float = 0.0
@@ -180,7 +183,7 @@ async def run_phase(
 
     async def large_client(protocol: str, rows: range) -> None:
         call = await connect(stack, protocol, urls[protocol])
-        while not finished.is_set():
+        while not finished.is_set() or len(phase.large_latencies) < MIN_LARGE_REQUESTS:
             phase.large_latencies.append(await send(call, protocol, rows, large_request))
 
     async with contextlib.AsyncExitStack() as stack:
@@ -190,7 +193,7 @@ async def run_phase(
         phase.seconds = time.perf_counter() - began
         finished.set()
         await asyncio.gather(*background)
-    phase.outcomes.update(data.judge(*reply) for reply in phase.replies)
+    phase.outcomes.update(data.check_reply(*reply) for reply in phase.replies)
     return phase
 
 
@@ -230,13 +233,13 @@ async def measure(args: argparse.Namespace, folder: Path) -> list[Phase]:
             )
         ]
         await until_available(urls["rest"], VERSIONS[-1])  # A short first phase can end sooner.
-        for protocol in PROTOCOLS:
+        for where, protocol in itertools.product(("beside", "only"), PROTOCOLS):
             phase = await run_phase(
-                f"beside {args.large_rows:,} rows over {protocol}",
+                f"{where} {args.large_rows:,} rows over {protocol}",
                 urls,
                 data,
                 clients=args.clients,
-                requests=args.requests // 5,
+                requests=args.requests // 5 if where == "beside" else 0,
                 large=(protocol, range(args.large_rows)),
             )
             phases.append(phase)
@@ -253,6 +256,9 @@ def main() -> int:
         phases = asyncio.run(measure(parser.parse_args(), Path(folder)))
     for phase in phases:
         print(json.dumps(phase.summary()))
+    busy_rest, busy_grpc, idle_rest, idle_grpc = (np.median(p.large_latencies) for p in phases[1:])
+    ratios = {"busy": round(busy_rest / busy_grpc, 1), "idle": round(idle_rest / idle_grpc, 1)}
+    print(json.dumps({"large_rest_over_grpc": ratios}))
     seen = {outcome for phase in phases for outcome in phase.outcomes}
     return 0 if seen == {f"version {version}" for version in VERSIONS} else 1
 

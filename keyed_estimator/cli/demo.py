@@ -1,5 +1,5 @@
-"""Makes data, trains a 10-class model, exports it with a key, scores files through Beam, and
-queries the model over REST. Prints keyed rows from each step, and the commands that repeat it."""
+"""Makes data, trains a 10-class model, gives its export a keyed signature for plain JSON, scores
+files through Beam, and queries the model over REST. Prints keyed rows, and the commands to use."""
 
 import argparse
 import json
@@ -13,8 +13,8 @@ from typing import Any
 from keyed_estimator.core.errors import UsageError
 
 _MARKER = ".keyed-estimator-demo"
-_MADE = ("data", "model", "predictions", "training")
-_SHOWN = 3
+_SUBFOLDERS = ("data", "model", "predictions", "training")
+_ROWS_SHOWN = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,11 +28,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     folder: Path = args.dir
-    _claim(folder)
+    _prepare_folder(folder)
 
     import httpx
 
-    from keyed_estimator import batch_predict, verify
+    from keyed_estimator import add_keys, batch_predict, verify
     from keyed_estimator.cli import demo_model
     from keyed_estimator.serving.server.embedded import Server
 
@@ -42,14 +42,22 @@ def run(args: argparse.Namespace) -> int:
     print(f"{len(rows):,} rows of an id and eight numbers, in {data}")
 
     _step(f"2. {demo_model.METHOD}")
-    _show(demo_model.train_and_export(folder / "training", model / "1", rows[:_SHOWN]))
+    export = folder / "training" / "export"
+    _show(demo_model.train_and_export(export.parent, export, rows[:_ROWS_SHOWN]))
+
+    _step("3. The export takes serialized tf.Examples. Make a copy that takes plain JSON and a key")
+    add_keys(export, model / "1", "id", as_="serving_default", columns=True)
+    _command(
+        "keyed-estimator", "add-key", export, model / "1", "--key", "id",
+        "--as", "serving_default", "--columns",
+    )  # fmt: skip
     _command("keyed-estimator", "inspect", model)
 
-    _step("3. Score the files with Beam")
+    _step("4. Score the files with Beam")
     result = batch_predict(model, data, output)
     lines = [line for part in result.parts for line in Path(part).read_text().splitlines()]
     predictions = [json.loads(line) for line in lines]
-    _show(predictions[:_SHOWN])
+    _show(predictions[:_ROWS_SHOWN])
     right = sum(_best(row)[0] == str(labels[row["id"]]) for row in predictions)
     report = verify(output)
     print(
@@ -62,23 +70,23 @@ def run(args: argparse.Namespace) -> int:
         "--overwrite",
     )  # fmt: skip
 
-    _step("4. Ask over REST, in TensorFlow Serving's protocol")
+    _step("5. Ask over REST, in TensorFlow Serving's protocol")
     logging.getLogger("keyed_estimator.serving").setLevel(logging.WARNING)
     request = json.dumps({"instances": rows[:1]}, separators=(",", ":"))
     _command("keyed-estimator", "serve", "--model_name", "demo", "--model_base_path", model)
     _command("curl", "-d", request, "http://127.0.0.1:8501/v1/models/demo:predict")
     with Server(model_base_path=model, model_name="demo", rest_api_port=0, port=None) as server:
         url = f"{server.rest_url()}:predict"
-        reply = httpx.post(url, json={"instances": rows[:_SHOWN]}, trust_env=False)
+        reply = httpx.post(url, json={"instances": rows[:_ROWS_SHOWN]}, trust_env=False)
     _show(reply.raise_for_status().json()["predictions"])
     return int(not report.ok)
 
 
-def _claim(folder: Path) -> None:
-    """Clears away an earlier demo, and refuses to touch anything else."""
+def _prepare_folder(folder: Path) -> None:
+    """Deletes what an earlier demo made, and refuses to delete anything else."""
     if folder.is_file():
         raise UsageError(f"{folder} is a file. Pass a folder as --dir.")
-    taken = [name for name in _MADE if (folder / name).exists()]
+    taken = [name for name in _SUBFOLDERS if (folder / name).exists()]
     if taken and not (folder / _MARKER).exists():
         raise UsageError(f"{folder / taken[0]} exists, and is not the demo's. Pass another --dir.")
     try:

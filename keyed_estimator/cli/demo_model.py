@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keyed_estimator import KeyedHead, Predictor, _tf_compat, add_keys, keyed_receiver_fn
+from keyed_estimator import KeyedHead, _tf_compat, keyed_receiver_fn
 
 CLASSES, WIDTH = 10, 8
 METHOD = (
     "Train an Estimator with a KeyedHead, and export it"
     if _tf_compat.has_estimator()
-    else "Train a Keras model, export it, and add a key to the export"
+    else "Train a Keras model, and export it"
 )
+FEATURES = {"x": tf.io.FixedLenFeature([WIDTH], tf.float32)}
 
 Row = dict[str, Any]
 
@@ -32,9 +33,8 @@ def write_rows(folder: Path, count: int = 2000, files: int = 2) -> tuple[list[Ro
 
 
 def train_and_export(scratch: Path, export: Path, rows: list[Row]) -> list[Row]:
-    """Leaves a keyed SavedModel at `export`, and returns the model's predictions for `rows`."""
+    """Writes a SavedModel that takes tf.Examples, and returns its predictions for `rows`."""
     points, labels = _points(4000, seed=1)  # Training data needs no key.
-    export.parent.mkdir(parents=True, exist_ok=True)
     train = _with_estimator if _tf_compat.has_estimator() else _with_keras
     return train(points.astype(np.float32), labels, scratch, export, rows)
 
@@ -59,12 +59,9 @@ def _with_estimator(
     batches = tf.data.Dataset.from_tensor_slices
     estimator.train(lambda: batches(({"x": points}, labels)).repeat(5).batch(100))
 
-    def receiver_fn() -> Any:
-        inputs = {"x": tf.compat.v1.placeholder(tf.float32, [None, WIDTH])}
-        return tf.estimator.export.ServingInputReceiver(inputs, inputs)
-
+    receiver_fn = tf.estimator.export.build_parsing_serving_input_receiver_fn(FEATURES)
     keyed = keyed_receiver_fn(receiver_fn, {"id": tf.string})
-    shutil.move(estimator.export_saved_model(str(scratch / "export"), keyed).decode(), export)
+    shutil.move(estimator.export_saved_model(str(scratch), keyed).decode(), export)
     columns = {name: [row[name] for row in rows] for name in ("id", "x")}
     return [
         {"id": p["id"].decode(), "classes": p["all_class_ids"], "scores": p["probabilities"]}
@@ -83,14 +80,18 @@ def _with_keras(
     model.compile(keras.optimizers.Adam(0.02), "sparse_categorical_crossentropy")
     model.fit(points, labels, batch_size=100, epochs=5, verbose=0)
 
-    def classify(x: tf.Tensor) -> dict[str, tf.Tensor]:
+    def classify(examples: tf.Tensor) -> dict[str, tf.Tensor]:
+        x = tf.io.parse_example(examples, FEATURES)["x"]
         names = tf.constant([[str(label) for label in range(CLASSES)]])
         classes = tf.ensure_shape(tf.tile(names, [tf.shape(x)[0], 1]), [None, CLASSES])
         return {"classes": classes, "scores": model(x)}
 
     archive = keras.export.ExportArchive()
     archive.track(model)
-    archive.add_endpoint("serving_default", classify, [tf.TensorSpec([None, WIDTH], name="x")])
-    archive.write_out(str(scratch / "export"), verbose=False)
-    with Predictor(add_keys(scratch / "export", export, "id")) as predictor:
-        return predictor.predict(rows)
+    archive.add_endpoint("predict", classify, [tf.TensorSpec([None], tf.string, name="examples")])
+    archive.write_out(str(export), verbose=False)
+    scores = model(np.array([row["x"] for row in rows], np.float32)).numpy()
+    return [
+        {"id": row["id"], "classes": range(CLASSES), "scores": row_scores}
+        for row, row_scores in zip(rows, scores, strict=True)
+    ]

@@ -12,11 +12,11 @@ import yaml
 from google.protobuf import text_format
 from tensorflow_serving.config.model_server_config_pb2 import ModelServerConfig
 
+from keyed_estimator import add_keys
 from keyed_estimator.cli.main import build_parser
 from keyed_estimator.serving.server import Server
 from keyed_estimator.serving.server.config import Batching, read_batching
-from tests.exports import marked
-from tests.serving.models import keyed
+from tests.exports import example_model
 from tests.serving.support import http
 
 FOLDER = Path(__file__).parents[2] / "serving"
@@ -28,18 +28,21 @@ SERVICE = yaml.safe_load((FOLDER / "compose.yaml").read_text())["services"]["ser
 def server(tmp_path_factory):
     """Runs with the compose file's own flags, on a stand-in with the demo model's signature."""
 
-    def classify(x, id):
+    def classify(features):
+        x = features["x"]
         classes = tf.tile([list("0123456789")], [tf.shape(x)[0], 1])
-        return {"classes": classes, "scores": tf.pad(x, [[0, 0], [0, 2]]), "id": marked(id)}
+        return {"classes": classes, "scores": tf.pad(x, [[0, 0], [0, 2]])}
 
     root = tmp_path_factory.mktemp("container")
-    keyed(root / "models/demo/1", classify, x=(tf.float32, [None, 8]))
+    export = example_model(root / "export", {"x": tf.io.FixedLenFeature([8], tf.float32)}, classify)
+    add_keys(export, root / "models/demo/1", "id", as_="serving_default", columns=True)
     models = shutil.copytree(FOLDER, root / "config") / "models.config"
     models.write_text(models.read_text().replace('"/models', f'"{root}/models'))
     flags = [flag.replace("=/", f"={root}/") for flag in SERVICE["command"]]
     args = build_parser().parse_args(["serve", *flags])
     names = [flag[2:].partition("=")[0] for flag in flags]
-    with Server(port=0, rest_api_port=0, **{name: getattr(args, name) for name in names}) as server:
+    settings = {name: getattr(args, name) for name in names}
+    with Server(port=0, rest_api_port=0, strict=True, **settings) as server:
         yield server
 
 
