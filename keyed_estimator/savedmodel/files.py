@@ -4,15 +4,8 @@ import io
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-from keyed_estimator import storage
-from keyed_estimator.storage import FileInfo, is_folder, join
+from keyed_estimator.storage import FileInfo, join
 from keyed_estimator.storage.store import StoreSettings
-
-__all__ = ["TensorFlowStore", "is_folder", "is_url"]
-
-
-def is_url(path: str) -> bool:
-    return not storage.is_local(path)
 
 
 class TensorFlowStore:

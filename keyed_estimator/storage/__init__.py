@@ -4,7 +4,7 @@ A path is a string: local, `s3://BUCKET/KEY`, `gs://BUCKET/KEY`, or any scheme t
 This package imports neither TensorFlow nor Beam, and imports Arrow only for a remote path.
 """
 
-from keyed_estimator.storage.copies import local_copy, publish_folder
+from keyed_estimator.storage.copies import discard_local_copy, local_copy, publish_folder
 from keyed_estimator.storage.files import (
     TEMPORARY_PREFIX,
     Checksummed,
@@ -34,6 +34,7 @@ __all__ = [
     "children",
     "configure",
     "delete",
+    "discard_local_copy",
     "exists",
     "file_info",
     "file_infos",

@@ -93,6 +93,19 @@ class S3Store(ObjectStore):
             **({"tls_ca_file_path": settings.ca_file} if has_ca_file else {}),
         )
 
+    def delta_options(self) -> dict[str, str]:
+        """Returns the same settings as the deltalake package takes them."""
+        settings = self.connection_settings()
+        options = {
+            "aws_endpoint_url": settings.endpoint,
+            "aws_region": settings.region,
+            "aws_access_key_id": settings.access_key,
+            "aws_secret_access_key": settings.secret_key,
+            "aws_session_token": settings.session_token,
+            "aws_allow_http": "true" if (settings.endpoint or "").startswith("http:") else None,
+        }
+        return {name: value for name, value in options.items() if value}
+
 
 class GcsStore(ObjectStore):
     """The `Store` for `gs://`."""

@@ -38,6 +38,13 @@ def local_copy(folder: str) -> str:
         return copy
 
 
+def discard_local_copy(folder: str) -> None:
+    """Removes this process's copy of a remote folder, if it has one."""
+    with _copying:
+        if entry := _copies.pop(folder.rstrip("/"), None):
+            shutil.rmtree(os.path.dirname(entry[1]), ignore_errors=True)
+
+
 def publish_folder(source: str | os.PathLike[str], target: str, *, last: Collection[str]) -> None:
     """Copies a local folder's files to any store. Each appears whole.
 
