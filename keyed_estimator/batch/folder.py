@@ -4,39 +4,47 @@ import contextlib
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
-from keyed_estimator.batch import storage
+from keyed_estimator import storage
 from keyed_estimator.batch.manifest import FORMAT_VERSION, Receipt, StoredFile
+from keyed_estimator.batch.plan import Plan
 from keyed_estimator.core.errors import UsageError, quoted
+from keyed_estimator.storage.files import in_threads
 
 MANIFEST, SUCCESS = "_manifest.json", "_SUCCESS"
 ERRORS, STATE = "_errors", "_job"
 PLAN, ATTEMPT = f"{STATE}/plan.json", f"{STATE}/attempt"
+_RECEIPT, _COUNT = f"{STATE}/receipt-", f"{STATE}/count-"
 
 
 def part_name(split: int, splits: int, output_format: str) -> str:
-    """The file of a split's predictions."""
+    """Returns the file of a split's predictions."""
     return f"predictions-{split:05}-of-{splits:05}.{output_format}"
 
 
 def errors_name(split: int, splits: int) -> str:
-    """The file of a split's failed rows."""
+    """Returns the file of a split's failed rows."""
     return f"{ERRORS}/errors-{split:05}-of-{splits:05}.jsonl"
 
 
 def receipt_name(split: int) -> str:
-    """The file of a split's receipt."""
-    return f"{STATE}/receipt-{split:05}.json"
+    """Returns the file of a split's receipt."""
+    return f"{_RECEIPT}{split:05}.json"
 
 
-def names_in(plan: dict[str, Any]) -> list[str]:
-    """Every file that a job may have written, in an order in which they can safely be removed."""
-    splits, output_format = len(plan["splits"]), plan["options"]["output_format"]
-    names = [SUCCESS, ATTEMPT, *map(receipt_name, range(splits))]
-    names += [part_name(split, splits, output_format) for split in range(splits)]
-    return [MANIFEST, *names, *(errors_name(split, splits) for split in range(splits)), PLAN]
+def count_name(attempt: str, task: int) -> str:
+    """Returns the file in which a cluster's worker leaves the result of a `CountTask`."""
+    return f"{_COUNT}{attempt}-{task:05}.json"
+
+
+def names_in(plan: Plan) -> list[str]:
+    """Returns every file that a job may have written, in a safe order for removing them."""
+    count, output_format = len(plan.splits), plan.options.writing.output_format
+    names = [SUCCESS, MANIFEST, *map(receipt_name, range(count))]
+    names += [part_name(split, count, output_format) for split in range(count)]
+    return [*names, *(errors_name(split, count) for split in range(count)), PLAN]
 
 
 @dataclass(frozen=True)
@@ -46,62 +54,73 @@ class OutputFolder:
     root: str
 
     def path(self, name: str) -> str:
-        """The path of a file in the folder."""
+        """Returns the path of a file in the folder."""
         return storage.join(self.root, name)
 
-    def names(self) -> set[str]:
-        """The files that are there now, but for temporary ones."""
-        paths = (file.path for file in storage.files_below(self.root))
-        return {self._name(path) for path in paths if not self._is_temporary(path)}
+    def sizes(self, subfolder: str = "") -> dict[str, int]:
+        """Returns the size of each file that is there now, by its name in the folder."""
+        files = storage.files_below(self.path(subfolder) if subfolder else self.root)
+        return {storage.relative(file.path, self.root): file.size for file in files}
+
+    def has(self, name: str) -> bool:
+        return storage.file_info(self.path(name)) is not None
 
     def create(self, name: str) -> contextlib.AbstractContextManager[storage.Checksummed]:
-        """A file that appears whole or not at all."""
+        """Writes a file that appears whole or not at all."""
         return storage.replacing(self.path(name), self.path(STATE))
 
     def write(self, name: str, content: Any) -> None:
         """Stores JSON, or an empty file for None."""
+        # Indenting is slow, and a list of many thousand inputs is not for reading by eye.
+        text = json.dumps(content)
+        text = json.dumps(content, indent=1) if len(text) < 1 << 20 else text
         with self.create(name) as file:
-            file.write(b"" if content is None else json.dumps(content, indent=1).encode() + b"\n")
+            file.write(b"" if content is None else f"{text}\n".encode())
 
     def read(self, name: str) -> Any:
-        """Stored JSON, or None if the file is absent or holds none."""
+        """Returns stored JSON, or None if the file is absent or holds none."""
         try:
-            path = self.path(name)
-            return json.loads(storage.read_bytes(path)) if storage.exists(path) else None
-        except (FileNotFoundError, ValueError):
+            return json.loads(storage.read_bytes(self.path(name)))
+        except UsageError:
+            raise
+        except (FileNotFoundError, NotADirectoryError, ValueError):
             return None
 
-    def read_plan(self, *names: str) -> dict[str, Any] | None:
-        """The plan of the job that wrote here. A manifest holds the plan too."""
-        for name in names or (PLAN, MANIFEST):
-            plan = self.read(name)
-            if isinstance(plan, dict) and plan.get("format_version", 0) > FORMAT_VERSION:
-                raise UsageError(
-                    f"{self.path(name)} has format version {plan['format_version']}, and this "
-                    f"release reads up to {FORMAT_VERSION}. Upgrade keyed-estimator."
-                )
-            if isinstance(plan, dict) and {"format_version", "splits", "options"} <= set(plan):
-                return plan
-        return None
+    def remove(self, *names: str) -> None:
+        """Deletes those of the files that exist, in order."""
+        storage.delete(map(self.path, names))
 
-    def check_free(self, *, resume: bool, overwrite: bool) -> dict[str, Any] | None:
-        """Refuses a folder that is in use. Returns the plan of an earlier job there, if any."""
-        if resume and overwrite:
-            raise UsageError("--resume and --overwrite contradict each other. Choose one.")
-        if storage.is_local(self.root) and os.path.isfile(self.root):
-            raise UsageError(f"The output {self.root} is a file. Pass a folder as --output.")
-        earlier = self.read_plan()
-        if earlier and not (resume or overwrite):
+    def read_manifest(self, name: str = MANIFEST) -> dict[str, Any] | None:
+        """Returns the stored manifest, or the stored plan, which has the same version."""
+        stored = self.read(name)
+        if not isinstance(stored, dict) or not {"format_version", "splits", "options"} <= {*stored}:
+            return None
+        if stored["format_version"] > FORMAT_VERSION:
             raise UsageError(
-                f"{self.root} holds an earlier job. Pass --resume to go on with it, "
-                "--overwrite to replace it, or another --output."
+                f"{self.path(name)} has format version {stored['format_version']}, and this "
+                f"release reads up to {FORMAT_VERSION}. Upgrade keyed-estimator."
             )
-        if not earlier and not overwrite and (names := self.names()):
+        return stored
+
+    def read_plan(self) -> Plan | None:
+        """Returns the plan of the job that wrote here. A manifest holds the plan too."""
+        stored = self.read_manifest(PLAN) or self.read_manifest()
+        return Plan.from_json(stored) if stored else None
+
+    def remove_job(self, plan: Plan | None) -> None:
+        """Deletes the files that a job wrote, and no others."""
+        if plan:
+            present = self.sizes()
+            self.remove(*(name for name in names_in(plan) if name in present))
+
+    def check_names_free(self, plan: Plan, earlier: Plan | None) -> None:
+        """Refuses a job that would replace a file which no job wrote."""
+        ours = names_in(earlier) if earlier else ()
+        if foreign := (self.sizes().keys() & names_in(plan)).difference(ours):
             raise UsageError(
-                f"{self.root} already holds {quoted(sorted(names), limit=3)}. Pass another "
-                "--output, or --overwrite to write beside these files, which stay."
+                f"{self.root} holds {quoted(sorted(foreign), limit=3)}, which no job wrote and "
+                "this one would replace. Move those files, or pass another --output."
             )
-        return earlier
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -129,44 +148,31 @@ class OutputFolder:
         finally:
             os.close(descriptor)
 
-    def start(self, plan: dict[str, Any], earlier: dict[str, Any] | None) -> None:
-        """Removes what an earlier job wrote, and nothing else, and stores the new plan."""
-        present, old = self.names(), names_in(earlier) if earlier else []
-        if foreign := present.intersection(names_in(plan)).difference(old):
-            raise UsageError(
-                f"{self.root} holds {quoted(sorted(foreign), limit=3)}, which no job wrote and "
-                "this one would replace. Move those files, or pass another --output."
-            )
-        storage.delete(self.path(name) for name in old if name in present)
-        self.write(PLAN, plan)
+    def finished_splits(self) -> list[int]:
+        """Returns the splits that have a receipt."""
+        numbers = (name.removeprefix(_RECEIPT).removesuffix(".json") for name in self.sizes(STATE))
+        return sorted(int(number) for number in numbers if number.isdecimal())
 
-    def write_receipt(self, receipt: Receipt) -> None:
-        """Marks a split as done."""
-        self.write(receipt_name(receipt.split), asdict(receipt))
+    def read_receipt(self, split: int) -> Receipt | None:
+        stored = self.read(receipt_name(split))
+        return Receipt.from_json(stored) if stored else None
 
-    def receipts(self, splits: int) -> dict[int, Receipt]:
-        """The receipts that are stored, by split."""
-        present = self.names()
-        names = [name for split in range(splits) if (name := receipt_name(split)) in present]
-        receipts = map(Receipt.from_json, filter(None, map(self.read, names)))
-        return {receipt.split: receipt for receipt in receipts}
+    def receipts(self, splits: int) -> list[Receipt]:
+        """Returns the stored receipts of a job with this many splits, in order."""
+        finished = [split for split in self.finished_splits() if split < splits]
+        return [*filter(None, in_threads(self.read_receipt, finished))]
 
     def damage(self, file: StoredFile) -> str | None:
-        """How a file differs from the one that was written, if it does."""
-        if not storage.exists(self.path(file.path)):
+        """Reads a file, and says how it differs from the one that was written, if it does."""
+        try:
+            found = storage.checksum(self.path(file.path))
+        except FileNotFoundError:
             return "it is missing"
-        found = storage.checksum(self.path(file.path))
         if found.size != file.bytes:
             return f"it has {found.size} bytes, but had {file.bytes}"
         return None if found.crc32c == file.crc32c else "its checksum has changed"
 
-    def sweep(self) -> None:
-        """Removes the temporary files of workers that were stopped."""
-        paths = (file.path for file in storage.files_below(self.path(STATE)))
-        storage.delete(filter(self._is_temporary, paths))
-
-    def _name(self, path: str) -> str:
-        return path.removeprefix(self.root).lstrip("/")
-
-    def _is_temporary(self, path: str) -> bool:
-        return self._name(path).startswith(f"{STATE}/{storage.TEMPORARY_PREFIX}")
+    def remove_temporary_files(self) -> None:
+        """Deletes what stopped workers have left, and the results of counting records."""
+        temporary = f"{STATE}/{storage.TEMPORARY_PREFIX}", _COUNT, ATTEMPT
+        self.remove(*(name for name in self.sizes(STATE) if name.startswith(temporary)))

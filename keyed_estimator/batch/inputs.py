@@ -1,76 +1,165 @@
 """Turns paths, globs and folders into the list of files to score."""
 
-import itertools
 import logging
 import os
 import re
-from collections.abc import Collection, Iterable
+import stat
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
 
-from keyed_estimator.batch import storage
-from keyed_estimator.batch.storage import FileInfo
+from keyed_estimator import storage
 from keyed_estimator.core.errors import UsageError, quoted
+from keyed_estimator.storage import FileInfo, datasets, patterns
 
 _log = logging.getLogger(__name__)
 
 Patterns = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
-_NOT_DATA = re.compile(
-    r"(?i)^((readme|licen[cs]e)(\.txt)?|thumbs\.db|desktop\.ini)$|\.(md|pdf|html?|png|jpe?g|py|crc)$"
-)
+_NOTES = r"^((readme|licen[cs]e)(\.txt|\.md)?|thumbs\.db|desktop\.ini)$|\.crc$"
+_IMAGES = re.compile(r"(?i)\.(png|jpe?g|gif|bmp|webp|tiff?)$")
+_SIDE_FILES = re.compile(rf"(?i){_NOTES}")
+_NOT_TABULAR = re.compile(rf"{_IMAGES.pattern}|{_NOTES}|\.(md|pdf|html?|py)$")
+# Hadoop, Spark and this job start markers and working folders so. A partition's name may, too.
+_HIDDEN = re.compile(r"/(\.|_(?![^/]*=[^/]*/))")
+_DESCRIPTOR = re.compile(r"/dev/stdin|/(dev|proc/self)/fd/\d+")
 
 
-def find_inputs(patterns: Patterns, *, but: Collection[str] = ()) -> list[FileInfo]:
-    """The files that the patterns name, each once however often it is named.
+class InputFile(NamedTuple):
+    """One file of a job's input.
+
+    Attributes:
+        name: Its path below the folder that all the inputs share.
+        partition: The columns that it gets from its folders, or from its table's log.
+        content_mark: An ETag or a sampled checksum. None until the job is planned.
+    """
+
+    path: str
+    size: int
+    modified: float
+    name: str
+    partition: datasets.Partition
+    content_mark: str | None = None
+
+    @property
+    def info(self) -> FileInfo:
+        return FileInfo(self.path, self.size, self.modified)
+
+
+def find_inputs(
+    inputs: Patterns, *, as_files: bool = False, exclude: Collection[str] = ()
+) -> list[InputFile]:
+    """Returns the files that the patterns name, sorted, and each once however often it is named.
 
     Args:
-        but: Files that an earlier job wrote. A folder or a glob passes over them.
+        as_files: Whether each file is one row, so that images and documents are data too.
+        exclude: The files that an earlier job wrote. A folder or a glob leaves them out.
     """
-    listed = [patterns] if isinstance(patterns, str | os.PathLike) else list(patterns)
+    listed = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
     if not listed:
         raise UsageError("There is no input. Pass a file, a folder or a glob as --input.")
-    taken = {_identity(path) for path in but}
-    files: dict[str, FileInfo] = {}
-    for pattern in listed:
-        matched = _expand(storage.absolute(pattern))
-        usable = [file for file in matched if _identity(file.path) not in taken]
-        if matched and not usable:
+    resolve = _LinkResolver()
+    excluded = set(map(resolve, exclude))
+    found: dict[str, tuple[FileInfo, datasets.Partition]] = {}
+    for pattern in map(os.fspath, listed):
+        matched = _expand(pattern, as_files)
+        usable = {key: file for file in matched if (key := resolve(file.path)) not in excluded}
+        if not usable:
             raise UsageError(
-                f"The input {os.fspath(pattern)!r} is output that this job would replace. "
+                f"The input {pattern!r} is output that this job would replace. "
                 "Choose another --output."
             )
-        if not matched:
+        for key, file in usable.items():
+            found.setdefault(key, (file, matched[file]))
+    files = sorted(found.values(), key=lambda pair: pair[0].path)
+    names = short_names([file.path for file, _ in files])
+    return [
+        InputFile(*file, name, values) for (file, values), name in zip(files, names, strict=True)
+    ]
+
+
+def short_names(paths: Sequence[str]) -> list[str]:
+    """Returns each path below the folder that they all share."""
+    shared = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071
+    return [path[shared:] for path in paths]
+
+
+def is_pipe(path: str) -> bool:
+    """Returns whether a path names standard input or anything else that can be read only once."""
+    if path == "-" or not (storage.is_local(path) and os.path.exists(path)):
+        return path == "-"
+    mode = os.stat(path).st_mode
+    return stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode) or stat.S_ISCHR(mode)
+
+
+def _expand(given: str, as_files: bool) -> dict[FileInfo, datasets.Partition]:
+    if is_pipe(given):
+        raise UsageError(
+            f"The input {given!r} is a pipe, which can be read only once. A job needs files, so "
+            "that workers can share them and `verify` and --resume can read them again. Save the "
+            "pipe's content to a file first; it may be compressed."
+        )
+    # A descriptor's number means another file in a worker process.
+    pattern = os.path.realpath(given) if _DESCRIPTOR.fullmatch(given) else storage.absolute(given)
+    try:
+        files, folders = patterns.expand(pattern)
+        if [file.path for file in files] == [pattern]:
+            return {files[0]: datasets.partition_of(pattern)}
+        live = datasets.live_files([*files, *(f for fs in folders.values() for f in fs)], folders)
+    except OSError as error:
+        raise UsageError(f"Cannot list the input {given!r}: {error}.") from error
+    if not _HIDDEN.match("/" + os.path.basename(pattern)):
+        files = [file for file in files if not _is_hidden(file.path, _fixed_folder(pattern))]
+        folders = {f: fs for f, fs in folders.items() if not _is_hidden_folder(f, pattern)}
+    for folder, below in folders.items():
+        files += [file for file in below if not _is_hidden(file.path, folder)]
+    files = _without_side_files([file for file in files if file in live], given, as_files)
+    if not files:
+        raise UsageError(f"The input {given!r} matches no file that holds rows.")
+    return {file: live[file] for file in files}
+
+
+def _fixed_folder(pattern: str) -> str:
+    """Returns the part of a glob below which names are matched, and may be left out as hidden."""
+    return pattern.partition("/**")[0] if "/**" in pattern else ""
+
+
+def _is_hidden(path: str, folder: str) -> bool:
+    is_below = folder and path.startswith(folder)
+    return bool(_HIDDEN.search(path, len(folder) if is_below else path.rfind("/")))
+
+
+def _is_hidden_folder(folder: str, pattern: str) -> bool:
+    return folder != pattern and bool(_HIDDEN.search(f"{folder}/", folder.rfind("/")))
+
+
+def _without_side_files(files: list[FileInfo], given: str, as_files: bool) -> list[FileInfo]:
+    is_side_file = (_SIDE_FILES if as_files else _NOT_TABULAR).search
+    names = [os.path.basename(file.path) for file in files]
+    data = [file for file, name in zip(files, names, strict=True) if not is_side_file(name)]
+    if skipped := [name for name in names if is_side_file(name)]:
+        as_rows = "To score each file as one row, pass --input-format files."
+        if not data and not as_files and not all(map(_SIDE_FILES.search, skipped)):
             raise UsageError(
-                f"The input {os.fspath(pattern)!r} matches no file. It must name files that can "
-                "be read more than once, so save a pipe's content first."
+                f"The input {given!r} holds only images or documents, such as "
+                f"{quoted(skipped, limit=3)}. {as_rows}"
             )
-        for file in usable:
-            files.setdefault(_identity(file.path), file)
-    return sorted(files.values())
+        advice = as_rows if any(map(_IMAGES.search, skipped)) else "To score one, name it."
+        _log.warning("%s in %s are not taken for data. %s", quoted(skipped, 5), given, advice)
+    return data
 
 
-def short_names(paths: list[str]) -> list[str]:
-    """Each path below the folder that they all share."""
-    levels = zip(*(path.split("/")[:-1] for path in paths), strict=False)
-    shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
-    return ["/".join(path.split("/")[shared:]) for path in paths]
+class _LinkResolver:
+    """Resolves links as `os.path.realpath` does, but looks at each folder only once."""
 
+    def __init__(self) -> None:
+        self._folders: dict[str, str] = {}
 
-def _expand(pattern: str) -> list[FileInfo]:
-    files = storage.match(pattern)
-    if [file.path for file in files] == [pattern]:
-        return files
-    # Markers and side files, as Hadoop, Spark and this job write them.
-    if not os.path.basename(pattern).startswith(("_", ".")):
-        files = [file for file in files if not os.path.basename(file.path).startswith(("_", "."))]
-    for folder in storage.folders(pattern):
-        for file in storage.files_below(folder):
-            if not re.search(r"/[_.]", file.path.removeprefix(folder)):
-                files.append(file)
-    if others := [file for file in files if _NOT_DATA.search(os.path.basename(file.path))]:
-        names = quoted((os.path.basename(file.path) for file in others), limit=5)
-        _log.warning("%s in %s are not taken for data. To score one, name it.", names, pattern)
-    return [file for file in files if file not in others]
-
-
-def _identity(path: str) -> str:
-    return os.path.realpath(path) if storage.is_local(path) else path
+    def __call__(self, path: str) -> str:
+        if not storage.is_local(path):
+            return path
+        if os.path.islink(path):
+            return os.path.realpath(path)
+        folder, name = os.path.split(path)
+        if folder not in self._folders:
+            self._folders[folder] = os.path.realpath(folder)
+        return os.path.join(self._folders[folder], name)

@@ -1,26 +1,16 @@
-"""What a job stores of its work: a receipt for each split, and at the end a manifest."""
+"""What a job records of its work: a receipt for each split, and a result at the end."""
 
-import logging
-import re
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
-from keyed_estimator.core.errors import UsageError
+from keyed_estimator.core.errors import TooManyBadRowsError
 
-_log = logging.getLogger(__name__)
-
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
-class Warnings(dict[str, str]):
-    """One message of each kind, logged when it is first given."""
-
-    def add(self, kind: str, message: str) -> None:
-        if kind not in self:
-            self[kind] = message
-            _log.warning("%s", message)
+class StrictModeError(TooManyBadRowsError):
+    """A job with `strict=True` wrote every row, but warned about its data or results."""
 
 
 @dataclass(frozen=True)
@@ -32,14 +22,19 @@ class StoredFile:
     bytes: int
     crc32c: str
 
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "StoredFile":
+        return cls(*(stored[field.name] for field in fields(cls)))
+
 
 @dataclass(frozen=True)
 class Receipt:
-    """Proof that one split is done. It is written after the split's files.
+    """The record that one split is done. It is written after the split's files.
 
     Attributes:
         failures: The count of failed rows, by code.
         warnings: One message of each kind.
+        findings: The split's `Findings`, as JSON.
     """
 
     split: int
@@ -48,14 +43,17 @@ class Receipt:
     failures: dict[str, int] = field(default_factory=dict)
     warnings: dict[str, str] = field(default_factory=dict)
     first_error: dict[str, Any] | None = None
+    findings: dict[str, Any] | None = None
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Receipt":
-        """Reads what `dataclasses.asdict` gave."""
-        files: dict[str, Any] = {
-            n: stored[n] and StoredFile(**stored[n]) for n in ("predictions", "errors")
+        files = {
+            n: stored[n] and StoredFile.from_json(stored[n]) for n in ("predictions", "errors")
         }
         return cls(**stored | files)
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
 
     @property
     def files(self) -> list[StoredFile]:
@@ -67,35 +65,20 @@ class Receipt:
 
 
 @dataclass(frozen=True)
-class ErrorBudget:
-    """How many rows may fail: a count, or a percentage of all rows."""
-
-    amount: float
-    percent: bool
-
-    @classmethod
-    def parse(cls, max_errors: int | str) -> "ErrorBudget":
-        match = re.fullmatch(r"(\d+)|(\d*\.?\d+)%", str(max_errors).strip())
-        if not match or float(match[2] or 0) > 100:
-            raise UsageError(
-                f"--max-errors is {max_errors!r}. Give a count or a percentage, such as 10 or 0.5%."
-            )
-        return cls(float(match[1] or match[2]), match[2] is not None)
-
-    def allows(self, failed: int, total: int) -> bool:
-        return failed * 100 <= self.amount * total if self.percent else failed <= self.amount
-
-
-@dataclass(frozen=True)
 class JobResult:
     """The outcome of a job that ran to its end. `rows_in == rows_predicted + rows_failed`.
 
     Attributes:
-        status: "succeeded", or "too_many_bad_rows".
+        output: The folder that holds the manifest and the parts.
+        status: "succeeded", "too_many_bad_rows", or "warned" if `strict` refused the result.
         failures: The count of failed rows, by code.
         parts, error_parts: The paths of the files written.
-        rows_resumed: Those of `rows_in` that an earlier run had done.
-        seconds: The length of this run.
+        rows_resumed: How many of `rows_in` an earlier run had done.
+        seconds: The duration of this run.
+        health: For each feature, the rows with no value (`missing`). For one with a vocabulary,
+            also the values outside it (`unknown`) and the commonest of those (`top_unknown`).
+        row_check: What scoring rows together and alone showed about the model.
+        optimizations: The ways in which the graph was run faster than as exported.
     """
 
     output: str
@@ -109,16 +92,6 @@ class JobResult:
     warnings: list[str]
     rows_resumed: int
     seconds: float
-
-
-def totals(receipts: Sequence[Receipt], budget: ErrorBudget) -> dict[str, Any]:
-    """The members that a manifest and a `JobResult` share."""
-    failures = sum((Counter(receipt.failures) for receipt in receipts), Counter())
-    predicted, failed = sum(receipt.predictions.rows for receipt in receipts), failures.total()
-    return {
-        "status": "succeeded" if budget.allows(failed, predicted + failed) else "too_many_bad_rows",
-        "rows_in": predicted + failed,
-        "rows_predicted": predicted,
-        "rows_failed": failed,
-        "failures": dict(sorted(failures.items())),
-    }
+    health: dict[str, dict[str, Any]] = field(default_factory=dict)
+    row_check: dict[str, Any] = field(default_factory=dict)
+    optimizations: list[str] = field(default_factory=list)

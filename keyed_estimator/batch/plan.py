@@ -1,175 +1,183 @@
-"""Plans a job: its splits, and the description by which a later run knows it again."""
+"""A job's plan: everything that decides which rows each part holds. It is stored as JSON."""
 
 import json
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, fields
+from typing import Any, NamedTuple
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-
-from keyed_estimator.batch import storage
-from keyed_estimator.batch.folder import OutputFolder
-from keyed_estimator.batch.inputs import short_names
+from keyed_estimator.batch.inputs import InputFile, short_names
 from keyed_estimator.batch.manifest import FORMAT_VERSION
-from keyed_estimator.batch.sources import ROW_KEY, in_threads, wanted_columns
-from keyed_estimator.batch.storage import FileInfo
+from keyed_estimator.batch.options import RowOptions
+from keyed_estimator.core.columns import Wanted
 from keyed_estimator.core.errors import UsageError, quoted
-from keyed_estimator.core.rows import Rows
-from keyed_estimator.formats.layout import Extent, ReadOptions, Warn, ignore_warning
-from keyed_estimator.formats.part import PartSpec
-from keyed_estimator.formats.source import Opener, Source
-from keyed_estimator.scoring.mapping import ColumnMapping
-from keyed_estimator.scoring.spec import ScoringSpec
+from keyed_estimator.core.options import from_values, options_of, stored_values
+from keyed_estimator.formats.layout import Extent
+from keyed_estimator.formats.options import ReadOptions, WriteOptions
+from keyed_estimator.scoring.options import ScoringOptions
+from keyed_estimator.storage import FileInfo, datasets, identity
 
-# A split is what a crash loses, and what makes one part.
-_MOST_SPLIT_BYTES = 32 << 20
-_LEAST_SPLIT_BYTES = 4 << 10
+# A plan that needs no other option, and has one file a split, is stored as version 1.
+_VERSION_1_OPTIONS = {
+    *("keys", "keep", "row_key", "select", "output_format", "binary", "spreadsheet_safe"),
+    *("input_format", "header_names", "delimiter", "decimal", "encoding", "skip_rows"),
+}
+
+
+class PlannedModel(NamedTuple):
+    """One version of a model. `fingerprint` is empty for a served one."""
+
+    path: str
+    signature: str
+    tags: tuple[str, ...]
+    fingerprint: str
+
+
+class PlannedSplit(NamedTuple):
+    """The input of one part: an extent of one file, or several whole files.
+
+    Attributes:
+        input: The position of its first file among the job's inputs.
+        files: The number of consecutive inputs that it has.
+    """
+
+    input: int
+    extent: Extent = Extent()
+    files: int = 1
 
 
 @dataclass(frozen=True)
-class Split:
-    """One unit of work.
+class JobOptions:
+    """The option classes whose values a plan stores."""
 
-    Attributes:
-        name: Its file's path below the folder that the inputs share.
-        weight: About how many of the file's bytes it has.
-    """
+    scoring: ScoringOptions
+    rows: RowOptions
+    writing: WriteOptions
+    reading: ReadOptions
 
-    index: int
-    source: Source
-    name: str
-    extent: Extent
-    weight: int
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "JobOptions":
+        """An option that is newer than the plan gets its default."""
+        return cls(*(from_values(field.type, stored) for field in fields(cls)))  # type: ignore[arg-type]
+
+    def to_json(self) -> dict[str, Any]:
+        return json.loads(json.dumps(stored_values(*vars(self).values())))
 
 
 @dataclass(frozen=True)
-class Job:
-    """What a worker needs to know, beside its split.
+class Plan:
+    """What a job reads, and how. `verify` and `--resume` go by it.
 
     Attributes:
-        row_key: Whether the job makes the key `row_key`.
-        probes: Splits from all over the input, to try before giving up on a job whose rows fail.
-            With none, it never gives up.
-        attempt: Names this run, so that a worker can see that it was called off.
+        wanted: The columns that are looked for in each file.
+        reads_partitions: Whether a partition folder gives one of them.
     """
 
-    model: ScoringSpec
-    mapping: ColumnMapping
-    part: PartSpec
-    folder: OutputFolder
-    row_key: bool = False
-    batch_size: int | None = None
-    beam_options: tuple[str, ...] = ()
-    splits: int = 0
-    probes: tuple[Split, ...] = ()
-    attempt: str = ""
+    model: PlannedModel
+    inputs: Sequence[InputFile]
+    wanted: Wanted
+    options: JobOptions
+    splits: Sequence[PlannedSplit] = ()
+    reads_partitions: bool = False
 
-
-def read_split(
-    split: Split, row_key: bool, open_: Opener = storage.open_file, warn: Warn = ignore_warning
-) -> Iterator[tuple[int, Rows]]:
-    """The split's rows, with the number of each batch's first record."""
-    record = split.extent.first_record
-    for rows in split.source.read(open_, split.extent, warn):
-        if row_key:
-            records = pa.array(np.arange(record, record + rows.size)).cast(pa.string())
-            rows.columns[ROW_KEY] = pc.binary_join_element_wise(split.name, records, ":")
-        yield record, rows
-        record += rows.size
-
-
-def count_pieces(files: Sequence[FileInfo], workers: int, split_size: int | None) -> list[int]:
-    """The splits to aim for in each file: of like size, and a like number for each worker."""
-    total = sum(file.size for file in files)
-    if split_size is None:
-        rounds = max(1, math.ceil(total / workers / _MOST_SPLIT_BYTES))
-        split_size = max(math.ceil(total / workers / rounds), _LEAST_SPLIT_BYTES)
-    return [math.ceil(file.size / split_size) for file in files]
-
-
-def describe_job(job: Job, files: Sequence[FileInfo], options: ReadOptions) -> dict[str, Any]:
-    """All that decides what the rows of the output are, as it is stored."""
-    mapping, part = job.mapping, job.part
-    description = {
-        "format_version": FORMAT_VERSION,
-        "model": {
-            "path": job.model.model,
-            "signature": mapping.signature.name,
-            "tags": job.model.options.tags,
-            "fingerprint": job.model.fingerprint,
-        },
-        "inputs": [file._asdict() for file in files],
-        "columns": wanted_columns(mapping, job.row_key).names,
-        "options": {
-            "keys": mapping.keys,
-            "keep": mapping.keep,
-            "row_key": job.row_key,
-            "select": mapping.options.select,
-            "output_format": part.format,
-            "binary": part.binary,
-            "spreadsheet_safe": part.spreadsheet_safe,
-            **asdict(options),
-        },
-    }
-    return json.loads(json.dumps(description))
-
-
-def plan_splits(
-    files: Sequence[FileInfo], sources: Sequence[Source], pieces: Sequence[int]
-) -> list[dict[str, Any]]:
-    """Finds the splits, as they are stored. A file that is divided is read through for this."""
-    extents = in_threads(
-        lambda i: sources[i].split(storage.open_file, files[i].size, pieces[i]), range(len(files))
-    )
-    return [{"input": i, **extent._asdict()} for i, found in enumerate(extents) for extent in found]
-
-
-def splits_of(plan: dict[str, Any], sources: Sequence[Source]) -> list[Split]:
-    """The stored splits, ready to be read."""
-    names = short_names([file["path"] for file in plan["inputs"]])
-    counts = [0] * len(names)
-    for stored in plan["splits"]:
-        counts[stored["input"]] += 1
-    return [
-        Split(
-            index,
-            sources[(position := stored["input"])],
-            names[position],
-            Extent(**{name: stored[name] for name in Extent._fields}),
-            plan["inputs"][position]["size"] // counts[position],
-        )
-        for index, stored in enumerate(plan["splits"])
-    ]
-
-
-def check_unchanged(earlier: dict[str, Any], now: dict[str, Any]) -> None:
-    """Refuses to resume a job that would give other rows than it began with."""
-    before, after = earlier["model"], now["model"]
-    moved = bool(after["fingerprint"]) and before["fingerprint"] == after["fingerprint"]
-    changes = []
-    if before != (after | {"path": before["path"]} if moved else after):
-        changes.append(
-            f"the model, which was signature {before['signature']!r} of {before['path']}"
-        )
-    old, new = ({file["path"]: file for file in plan["inputs"]} for plan in (earlier, now))
-    if paths := sorted(path for path in old | new if old.get(path) != new.get(path)):
-        changes.append(f"the input {quoted(paths, limit=3)}")
-    for name, value in earlier["options"].items():
-        if now["options"][name] != value:
-            flag = "--key" if name == "keys" else "--" + name.replace("_", "-")
-            changes.append(f"the option {flag}, which was {json.dumps(value)}")
-    if changes:
-        raise UsageError(
-            f"Cannot resume, because these have changed: {'; '.join(changes)}. "
-            "Restore them, or pass --overwrite to start again."
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "Plan":
+        """Reads a stored plan, or a manifest, which holds one."""
+        options = JobOptions.from_json(stored["options"])
+        names = short_names([file["path"] for file in stored["inputs"]])
+        return cls(
+            PlannedModel(**stored["model"] | {"tags": tuple(stored["model"]["tags"])}),
+            [*map(_input_from_json, stored["inputs"], names)],
+            _wanted_from_json(stored, options),
+            options,
+            [
+                PlannedSplit(s["input"], Extent(*(s[n] for n in Extent._fields)), s.get("files", 1))
+                for s in stored["splits"]
+            ],
+            stored.get("reads_partitions", False),
         )
 
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "format_version": self._lowest_format_version(),
+            "model": self.model._asdict(),
+            "inputs": [*map(_input_to_json, self.inputs)],
+            "columns": self.wanted.names,
+            "column_details": asdict(self.wanted),
+            "reads_partitions": self.reads_partitions,
+            "options": self.options.to_json(),
+            "splits": [
+                {"input": split.input, **split.extent._asdict(), "files": split.files}
+                for split in self.splits
+            ],
+        }
 
-def with_splits(job: Job, splits: Sequence[Split], *, may_give_up: bool, attempt: str) -> Job:
-    """The job, ready to run."""
-    spread = {len(splits) - 1, *range(0, len(splits), math.ceil(len(splits) / 7))}
-    probes = tuple(splits[index] for index in sorted(spread)) if may_give_up else ()
-    return replace(job, splits=len(splits), probes=probes, attempt=attempt)
+    def check_can_resume(self, earlier: "Plan") -> None:
+        """Raises `UsageError` if this job would give other rows than the earlier one."""
+        changes = []
+        has_moved = self.model.fingerprint and self.model.fingerprint == earlier.model.fingerprint
+        if earlier.model != (
+            self.model._replace(path=earlier.model.path) if has_moved else self.model
+        ):
+            model = earlier.model
+            changes.append(f"the model, which was signature {model.signature!r} of {model.path}")
+        old, new = ({file.path: file for file in plan.inputs} for plan in (earlier, self))
+        changed = old.keys() ^ new.keys()
+        for path in old.keys() & new.keys():
+            file = new[path]
+            is_same = is_unchanged(old[path], file.info, file.content_mark)
+            if not is_same or old[path].partition != file.partition:
+                changed.add(path)
+        if changed:
+            changes.append(f"the input {quoted(sorted(changed), limit=3)}")
+        before, now = earlier.options.to_json(), self.options.to_json()
+        for group in vars(self.options).values():
+            changes += [
+                f"the option {option.flag}, which was {json.dumps(before[option.name])}"
+                for option in options_of(group)
+                if option.stored and before[option.name] != now[option.name]
+            ]
+        if changes:
+            raise UsageError(
+                f"Cannot resume, because these have changed: {'; '.join(changes)}. "
+                "Restore them, or pass --overwrite to start again."
+            )
+
+    def _lowest_format_version(self) -> int:
+        """Returns 1 if a reader of version 1 would understand the plan rightly."""
+        values, defaults = self.options.to_json(), JobOptions.from_json({}).to_json()
+        is_newer = any(values[n] != defaults[n] for n in values.keys() - _VERSION_1_OPTIONS)
+        is_grouped = any(split.files != 1 for split in self.splits)
+        is_files = self.options.reading.input_format == "files"
+        return FORMAT_VERSION if is_newer or is_grouped or is_files or self.reads_partitions else 1
+
+
+def is_unchanged(planned: InputFile, now: FileInfo, content_mark: str | None = None) -> bool:
+    """Returns whether a file still has its planned content, as far as can be told unread."""
+    if planned.size != now.size:
+        return False
+    if planned.content_mark and content_mark:
+        if planned.content_mark != content_mark:
+            return False
+        if content_mark.startswith(identity.ETAG_PREFIX):  # Unlike a sample, it covers every byte.
+            return True
+    return identity.same_time(planned.modified, now.modified)
+
+
+def _input_to_json(file: InputFile) -> dict[str, Any]:
+    stored = {**file.info._asdict(), "content_mark": file.content_mark}
+    return stored | ({"partition": file.partition} if file.partition else {})
+
+
+def _input_from_json(stored: Mapping[str, Any], name: str) -> InputFile:
+    partition = stored.get("partition") or datasets.partition_of(stored["path"])
+    info = (stored[field] for field in FileInfo._fields)
+    return InputFile(*info, name, partition, stored.get("content_mark"))  # type: ignore[call-arg]
+
+
+def _wanted_from_json(stored: Mapping[str, Any], options: JobOptions) -> Wanted:
+    if details := stored.get("column_details"):
+        return Wanted(**{n: tuple(v) if isinstance(v, list) else v for n, v in details.items()})
+    # Older plans have only the names. All are needed, as the header is the row with most of them.
+    carried = (*options.scoring.keys, *options.scoring.keep)
+    names = tuple(stored["columns"])
+    return Wanted(tuple(name for name in carried if name in names), hints=names)

@@ -7,69 +7,58 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
 
-from keyed_estimator.batch import plan as planning
-from keyed_estimator.batch.inputs import find_inputs, short_names
-from keyed_estimator.batch.manifest import Warnings
-from keyed_estimator.batch.sources import column_types, open_sources, with_keys
+from keyed_estimator.batch.columns import make_part_spec, make_reader, spec_for_files
+from keyed_estimator.batch.inputs import find_inputs, is_pipe
+from keyed_estimator.batch.options import RowOptions
+from keyed_estimator.batch.reader import Split
+from keyed_estimator.batch.splitting import Splitter
 from keyed_estimator.batch.worker import failed_rows, write_scored
-from keyed_estimator.core.keys import Names, as_names
-from keyed_estimator.formats.layout import Extent, ReadOptions
-from keyed_estimator.formats.part import PartSpec
+from keyed_estimator.core.options import group_keywords
+from keyed_estimator.core.warnings import Warnings
+from keyed_estimator.formats.layout import Extent
+from keyed_estimator.formats.options import ReadOptions, WriteOptions
 from keyed_estimator.formats.writers import error_lines, open_writer
+from keyed_estimator.scoring.options import ConnectionOptions, ScoringOptions
 from keyed_estimator.scoring.spec import ScoringSpec
 from keyed_estimator.serving.protocol.address import Address
 
 
-def query(
-    url: str,
-    inputs: Sequence[str],
-    predictions: BinaryIO,
-    *,
-    keys: Names = None,
-    keep: Names = None,
-    row_key: bool = False,
-    select: Names = None,
-    binary: Names = None,
-    batch_size: int | None = None,
-    **options: Any,
-) -> Iterator[str]:
+def query(url: str, inputs: Sequence[str], predictions: BinaryIO, **options: Any) -> Iterator[str]:
     """Writes predictions as JSON Lines, in the input's order, and yields each error's JSON.
 
     Args:
-        inputs: Files, folders and globs; "-" is standard input.
-        options: Those of `ReadOptions` and of `RemoteModel`.
+        inputs: Files, folders, globs and pipes; "-" is standard input.
+        options: Those of `batch_predict` that concern scoring, reading and writing.
     """
-    reading = ReadOptions(**{name: options.pop(name, None) for name in ReadOptions.__annotations__})
+    scoring, connection, rows, reading, writing = group_keywords(
+        options, ScoringOptions, ConnectionOptions, RowOptions, ReadOptions, WriteOptions
+    )
     warnings = Warnings()
     with contextlib.ExitStack() as stack:
-        files = find_inputs([_saved_stdin(stack) if name == "-" else name for name in inputs])
-        spec = ScoringSpec.of(
-            str(Address.parse(url)),
-            keys=keys,
-            keep=keep,
-            select=select,
-            batch_size=batch_size,
-            **options,
-        )
-        spec = with_keys(spec, spec.read_signature(), row_key)
+        files = find_inputs(_save_pipes(inputs, stack), as_files=reading.input_format == "files")
+        spec = ScoringSpec(str(Address.parse(url)), scoring, connection)
+        spec = spec_for_files(spec, spec.read_signature(), reading, rows)
         scorer = stack.enter_context(contextlib.closing(spec.open(warn=warnings.add)))
-        mapping = scorer.mapping
-        sources = open_sources(files, mapping, row_key, reading, warnings.add)
-        types = column_types(mapping, sources, row_key)
-        part = PartSpec("jsonl", types, mapping.keys, mapping.carried, as_names(binary, "--binary"))
+        reader = make_reader(scorer.mapping, reading, rows, len(files))
+        sniffed = Splitter(reader, files, 1, sys.maxsize, warnings.add).sniffed
+        part = make_part_spec(scorer.mapping, sniffed.values(), writing, rows)
         writer = open_writer(part, predictions, warnings.add)
-        for source, name in zip(sources, short_names([file.path for file in files]), strict=True):
-            split = planning.Split(0, source, name, Extent(), 0)
-            for record, rows in planning.read_split(split, row_key, warn=warnings.add):
-                for scored in scorer.score(rows):
-                    write_scored(scored, part, writer)
-                    failed = failed_rows(scored.rows, part, name, record + scored.start)
-                    yield from error_lines(part, *failed).decode().split("\n")[:-1]
+        for batch in reader.read(Split(0, files, Extent(), 0, sniffed[0]), warnings.add):
+            for scored in scorer.score(batch.rows):
+                write_scored(scored, part, writer)
+                lines = error_lines(part, *failed_rows(batch, scored, part))
+                yield from lines.decode().split("\n")[:-1]
+        scorer.warn_of_findings()
 
 
-def _saved_stdin(stack: contextlib.ExitStack) -> str:
-    """A file is read more than once, and a pipe cannot be."""
-    path = f"{stack.enter_context(tempfile.TemporaryDirectory())}/stdin"
-    with open(path, "wb") as file:
-        shutil.copyfileobj(sys.stdin.buffer, file)
-    return path
+def _save_pipes(inputs: Sequence[str], stack: contextlib.ExitStack) -> list[str]:
+    """Returns the inputs with each pipe saved to a temporary file, which can be read twice."""
+    pipes = list(filter(is_pipe, inputs))
+    folder = stack.enter_context(tempfile.TemporaryDirectory()) if pipes else ""
+    saved = {}
+    for number, pipe in enumerate(dict.fromkeys(pipes)):
+        saved[pipe] = f"{folder}/stdin" if pipe == "-" else f"{folder}/pipe-{number}"
+        source = sys.stdin.buffer if pipe == "-" else stack.enter_context(open(pipe, "rb"))  # noqa: SIM115
+        with open(saved[pipe], "wb") as file:
+            shutil.copyfileobj(source, file)
+    return [saved.get(name, name) for name in inputs]

@@ -1,37 +1,35 @@
 """Checks a finished job by reading its inputs and its output again."""
 
 import contextlib
-import io
 import os
-import re
-import tempfile
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from keyed_estimator.batch import storage
+from keyed_estimator import storage
+from keyed_estimator.batch.columns import carried_types
 from keyed_estimator.batch.folder import ERRORS, MANIFEST, PLAN, OutputFolder
+from keyed_estimator.batch.key_counts import KeyCounts, ScratchError
 from keyed_estimator.batch.manifest import StoredFile
-from keyed_estimator.batch.plan import Split, read_split, splits_of
-from keyed_estimator.batch.sources import ROW_KEY
-from keyed_estimator.core import arrays
+from keyed_estimator.batch.parts import read_part, round_trip
+from keyed_estimator.batch.plan import Plan
+from keyed_estimator.batch.reader import Batch, InputReader, Sniffed, Split, open_input
+from keyed_estimator.batch.rescore import Rescorer
+from keyed_estimator.batch.splitting import make_splits, sample_positions
+from keyed_estimator.core.columns import Wanted
 from keyed_estimator.core.errors import KeyedEstimatorError, UsageError
-from keyed_estimator.core.rows import Columns, take
-from keyed_estimator.core.values import JSON, from_json, to_json, values_of
-from keyed_estimator.formats.layout import Extent, ReadOptions, Wanted, ignore_warning
+from keyed_estimator.core.options import group_keywords, takes_options
+from keyed_estimator.core.rows import take
+from keyed_estimator.core.values import from_json, values_of
+from keyed_estimator.core.warnings import ignore_warning
 from keyed_estimator.formats.part import PartSpec
 from keyed_estimator.formats.safe_polars import pl
-from keyed_estimator.formats.source import Opener, Source
-from keyed_estimator.formats.writers import open_writer
+from keyed_estimator.scoring.options import ConnectionOptions
 
-_ESCAPED = re.compile(rb'["\\\x00-\x1f]')
-_MOST_NAMED = 20
-_KEYS_A_PASS = 5_000_000
+_MAX_KEYS_NAMED = 20
 
 
 @dataclass
@@ -44,6 +42,10 @@ class Finding:
     def __bool__(self) -> bool:
         return self.count > 0
 
+    def add(self, count: int, keys: list[dict[str, Any]]) -> None:
+        self.count += count
+        self.keys += keys[: _MAX_KEYS_NAMED - len(self.keys)]
+
 
 @dataclass
 class Report:
@@ -55,6 +57,9 @@ class Report:
         duplicates: Keys with more than one prediction. Where the input repeats them too, that is
             no fault; where it does not, they are also `extra`.
         damaged: Files that are absent, changed or out of place, each with what is wrong.
+        rows_rescored, different: The rows that were scored again, and those that then differed.
+        warnings: The job's own warnings, from its manifest.
+        strict: Whether duplicate keys, failed rows and warnings count as faults too.
     """
 
     rows_in: int = 0
@@ -64,173 +69,199 @@ class Report:
     extra: Finding = field(default_factory=Finding)
     duplicates: Finding = field(default_factory=Finding)
     damaged: dict[str, str] = field(default_factory=dict)
+    rows_rescored: int = 0
+    different: Finding = field(default_factory=Finding)
+    warnings: list[str] = field(default_factory=list)
+    strict: bool = False
 
     @property
     def ok(self) -> bool:
-        """Whether every input row came out exactly once."""
-        return not (self.missing or self.extra or self.damaged)
+        """Whether every input row came out exactly once, and passed the checks that were asked."""
+        if self.strict and (self.duplicates or self.rows_failed or self.warnings):
+            return False
+        return not (self.missing or self.extra or self.damaged or self.different)
 
 
-def verify(output: str | os.PathLike[str]) -> Report:
-    """Compares the keys of a job's inputs with those of its output, a split at a time.
+@takes_options(ConnectionOptions)
+def verify(
+    output: str | os.PathLike[str], *, strict: bool = False, rescore: int = 0, **connection: Any
+) -> Report:
+    """Compares the keys of a job's inputs with those of its output.
 
-    It needs no model. Memory does not grow with the job: keys wait in temporary files.
+    Memory does not grow with the job, because the keys wait in temporary files.
+
+    Args:
+        strict: Whether duplicate keys, failed rows and the job's warnings are faults too.
+        rescore: How many sampled rows to score again, each alone. Only this needs the model, and
+            the options below if that is served.
 
     Raises:
         UsageError: No job has written to `output`.
     """
+    if rescore < 0:
+        raise UsageError(f"--rescore must be at least 0, but is {rescore}.")
+    (connection_options,) = group_keywords(connection, ConnectionOptions)
     folder = OutputFolder(storage.absolute(output))
-    manifest = folder.read_plan(MANIFEST)
+    manifest = folder.read_manifest()
     if manifest is None:
-        if folder.read_plan(PLAN) is None and not storage.exists(folder.path(MANIFEST)):
+        if not (folder.has(PLAN) or folder.has(MANIFEST)):
             raise UsageError(f"{folder.root} has no {MANIFEST}. Pass the --output of a job.")
         return Report(damaged={MANIFEST: "it is missing or unreadable; --resume finishes the job"})
-    with tempfile.TemporaryDirectory() as scratch:
-        return _Verifier(folder, manifest, scratch).run()
+    report = Report(warnings=manifest["warnings"], strict=strict)
+    with contextlib.ExitStack() as stack:
+        plan, rescorer = Plan.from_json(manifest), None
+        if rescore:
+            rescorer = Rescorer(plan, connection_options, rescore, manifest["rows_predicted"])
+            stack.callback(rescorer.close)
+        _Verifier(folder, manifest, plan, report, stack.enter_context(KeyCounts()), rescorer).run()
+    return report
 
 
 class _Verifier:
-    def __init__(self, folder: OutputFolder, manifest: dict[str, Any], scratch: str) -> None:
-        self._folder, self._manifest, self._scratch = folder, manifest, scratch
-        self._options = manifest["options"]
-        self._keys = tuple(self._options["keys"])
-        self._report = Report()
+    def __init__(
+        self,
+        folder: OutputFolder,
+        manifest: Mapping[str, Any],
+        plan: Plan,
+        report: Report,
+        counts: KeyCounts,
+        rescorer: Rescorer | None,
+    ) -> None:
+        self._folder, self._manifest, self._plan = folder, manifest, plan
+        self._report, self._counts, self._rescorer = report, counts, rescorer
+        self._keys = plan.options.scoring.keys
+        wanted = rescorer.wanted if rescorer else plan.wanted
+        if plan.options.reading.input_format == "files" and not rescorer:
+            wanted = Wanted(self._keys)  # No file needs to be opened.
+        self._reader = InputReader(wanted, plan.options.reading, plan.options.rows)
 
-    def run(self) -> Report:
-        report, manifest = self._report, self._manifest
-        self._check_files()
-        sources = [self._source(file) for file in manifest["inputs"]]
+    def run(self) -> None:
+        report, manifest, options = self._report, self._manifest, self._plan.options
+        self._check_output_files()
+        self._check_input_files()
+        sniffed = self._sniff_inputs()
+        types = carried_types((*self._keys, *options.scoring.keep), sniffed.values(), options.rows)
         errors = {part["split"]: part["path"] for part in manifest["error_parts"]}
-        for split in splits_of(manifest, sources):  # type: ignore[arg-type]
-            failed = self._failed_records(errors.get(split.index))
-            found = self._part_keys(manifest["parts"][split.index]["path"])
-            report.rows_predicted += len(found)
-            report.rows_failed += len(failed)
-            pl.DataFrame({"key": found}).write_ipc(f"{self._scratch}/{split.index}.arrow")
-            if split.source is not None:
-                with self._noting(split.source.path):
-                    self._compare(self._expected_keys(split, failed), found)
-        self._find_duplicates()
+        for split in make_splits(self._plan.splits, self._plan.inputs, sniffed):
+            self._verify_split(
+                split, types, manifest["parts"][split.index], errors.get(split.index)
+            )
+        for keys in self._counts.unusual():
+            expected, found = (pl.col(name).cast(pl.Int64) for name in ("expected", "found"))
+            self._note(report.missing, keys, expected - found)
+            self._note(report.extra, keys, found - expected)
+            self._note(report.duplicates, keys, (found > 1).cast(pl.Int64))
         for name in "rows_in", "rows_predicted", "rows_failed":
-            if report.ok and getattr(report, name) != manifest[name]:
+            if replace(report, strict=False).ok and getattr(report, name) != manifest[name]:
                 report.damaged[MANIFEST] = f"its {name} is not the {getattr(report, name)} found"
-        return report
 
-    def _check_files(self) -> None:
+    def _check_output_files(self) -> None:
         listed = [*self._manifest["parts"], *self._manifest["error_parts"]]
-        for part in listed:
-            stored = StoredFile(part["path"], part["rows"], part["bytes"], part["crc32c"])
+        for stored in map(StoredFile.from_json, listed):
             if damage := self._folder.damage(stored):
                 self._report.damaged[stored.path] = damage
-        inputs = {file["path"] for file in self._manifest["inputs"]}
-        for name in sorted(self._folder.names() - {part["path"] for part in listed}):
+        inputs = {file.path for file in self._plan.inputs}
+        for name in sorted(self._folder.sizes().keys() - {part["path"] for part in listed}):
             if name.startswith(("predictions-", ERRORS)) and self._folder.path(name) not in inputs:
                 self._report.damaged[name] = "the manifest does not list it"
 
-    def _source(self, file: dict[str, Any]) -> Source | None:
-        path, now = file["path"], storage.match(file["path"])
-        if [info.size for info in now] != [file["size"]]:
-            self._report.damaged[path] = "this input has changed" if now else "this input is gone"
-            return None
-        options = ReadOptions(**{name: self._options[name] for name in ReadOptions.__annotations__})
-        made = (ROW_KEY,) * self._options["row_key"]
-        # The model's columns are named too, since the header is the row that has most of them.
-        keys = tuple(key for key in self._keys if key not in made)
-        wanted = Wanted(keys, hints=tuple(self._manifest["columns"]))
-        with self._noting(path):
-            return Source.sniff(storage.open_file, path, options, wanted, ignore_warning)
-        return None
+    def _check_input_files(self) -> None:
+        now = storage.file_infos(file.path for file in self._plan.inputs)
+        for file in self._plan.inputs:
+            if file.path not in now:
+                self._report.damaged[file.path] = "this input is gone"
+            elif now[file.path].size != file.size:
+                self._report.damaged[file.path] = "this input has changed"
 
-    def _failed_records(self, name: str | None) -> np.ndarray:
-        records: list[int] = []
-        if name:
-            with self._noting(name):
-                for columns in self._read(
-                    storage.open_file, self._folder.path(name), "jsonl", ["record"]
-                ):
-                    records += [r for r in values_of(columns["record"]) if isinstance(r, int)]
-        return np.array(records, np.int64)
+    def _sniff_inputs(self) -> dict[int, Sniffed]:
+        """Sniffs the files that the job's launcher did, since they settled the output's types."""
+        divided = {split.input for split in self._plan.splits if split.extent.start}
+        sniffed = {}
+        for position in sorted(divided.union(sample_positions(len(self._plan.inputs)))):
+            file = self._plan.inputs[position]
+            if file.path not in self._report.damaged:
+                with self._noting_damage(file.path), open_input(file) as content:
+                    sniffed[position] = self._reader.sniff(file, content, ignore_warning)
+        return sniffed
 
-    def _part_keys(self, name: str) -> pa.Array:
-        keys: list[pa.Array] = []
-        with self._noting(name):
-            keys.extend(self._read_keys(storage.open_file, self._folder.path(name)))
-        return _joined(keys)
+    def _verify_split(
+        self,
+        split: Split,
+        types: dict[str, pa.DataType],
+        part: Mapping[str, Any],
+        errors: str | None,
+    ) -> None:
+        """Counts the split's keys. Those of the input are spelled as a part would hold them."""
+        report, writing = self._report, self._plan.options.writing
+        failed = self._failed_records(errors)
+        is_readable = not any(file.path in report.damaged for file in split.files)
+        if is_readable:
+            writing = replace(writing, binary=tuple(set(writing.binary) & set(self._keys)))
+            spec = PartSpec.of(
+                writing, {key: types[key] for key in self._keys}, self._keys, self._keys
+            )
+            with self._noting_damage(split.files[0].path):
+                for batch in self._reader.read(split):
+                    self._count_expected(batch, failed, spec)
+        path = self._folder.path(part["path"])
+        with self._noting_damage(part["path"]):
+            for keys in read_part(path, writing.output_format, self._keys):
+                report.rows_predicted += len(keys[self._keys[0]])
+                self._counts.add(keys, expected=False)
+                if not is_readable:  # Its keys are unknown, so none counts as extra.
+                    self._counts.add(keys, expected=True)
+        if self._rescorer:
+            rescored, different = self._rescorer.check_part(
+                path, types, part["path"] in report.damaged
+            )
+            report.rows_rescored += rescored
+            report.different.add(len(different), different)
 
-    def _expected_keys(self, split: Split, failed: np.ndarray) -> pa.Array:
-        """The keys that the part should have, spelled as the part would: written and read back."""
-        options, types = self._options, split.source.layout.types
-        spec = PartSpec(
-            options["output_format"],
-            {key: types.get(key, pa.string()) for key in self._keys},
-            self._keys,
-            self._keys,
-            tuple(name for name in options["binary"] if name in self._keys),
-            options["spreadsheet_safe"],
+    def _count_expected(
+        self, batch: Batch, failed: Mapping[str, np.ndarray], spec: PartSpec
+    ) -> None:
+        self._report.rows_in += batch.rows.size
+        is_good = np.ones(batch.rows.size, bool)
+        for position, file in enumerate(batch.files):
+            if (records := failed.get(file.name)) is not None:
+                rows = slice(*np.searchsorted(batch.file_of, [position, position + 1]))
+                places = np.searchsorted(records, batch.records[rows]).clip(max=len(records) - 1)
+                is_good[rows] = records[places] != batch.records[rows]
+        good = np.flatnonzero(is_good)
+        keys = take({key: batch.rows.column(key) for key in self._keys}, good)
+        for written in round_trip(spec, lambda writer: writer.write(keys), self._keys):
+            self._counts.add(written, expected=True)
+        if self._rescorer:
+            self._rescorer.sample(batch.rows, good)
+
+    def _failed_records(self, name: str | None) -> dict[str, np.ndarray]:
+        """Returns the sorted numbers of the failed records in each input file."""
+        pieces: dict[str, list[np.ndarray]] = {}
+        with self._noting_damage(name or ""):
+            for columns in (
+                read_part(self._folder.path(name), "jsonl", ["file", "record"]) if name else ()
+            ):
+                records: dict[str, list[int]] = {}
+                for file, record in zip(*map(values_of, columns.values()), strict=True):
+                    if isinstance(file, str) and isinstance(record, int):
+                        records.setdefault(file, []).append(record)
+                for file, numbers in records.items():
+                    pieces.setdefault(file, []).append(np.array(numbers, np.int64))
+                    self._report.rows_failed += len(numbers)
+        return {file: np.sort(np.concatenate(arrays)) for file, arrays in pieces.items()}
+
+    def _note(self, finding: Finding, keys: Any, count: Any) -> None:
+        found = keys.select("key", count=count).filter(pl.col("count") > 0)
+        named = [from_json(f"[{key}]") for key in found["key"].sort()[:_MAX_KEYS_NAMED]]
+        finding.add(
+            found["count"].sum(), [dict(zip(self._keys, key, strict=True)) for key in named]
         )
-        written = io.BytesIO()
-        with contextlib.closing(open_writer(spec, written, ignore_warning)) as writer:
-            for record, rows in read_split(split, options["row_key"]):
-                self._report.rows_in += rows.size
-                good = np.flatnonzero(~np.isin(np.arange(record, record + rows.size), failed))
-                writer.write(take({key: rows.column(key) for key in self._keys}, good))
-        return _joined(list(self._read_keys(lambda _: io.BytesIO(written.getvalue()), "")))
-
-    def _read_keys(self, open_: Opener, path: str) -> Iterator[pa.Array]:
-        """Each row's key as one JSON text."""
-        for columns in self._read(open_, path, self._options["output_format"], self._keys):
-            yield pc.binary_join_element_wise(*map(_key_texts, columns.values()), ",")
-
-    def _read(
-        self, open_: Opener, path: str, format_: str, names: Sequence[str]
-    ) -> Iterator[Columns]:
-        options = ReadOptions(format_, delimiter=",", encoding="utf-8", skip_rows=0)
-        source = Source.sniff(open_, path, options, Wanted(tuple(names)), ignore_warning)
-        for rows in source.read(open_, Extent(), ignore_warning):
-            yield take({name: rows.column(name) for name in names}, rows.failures.others(rows.size))
-
-    def _compare(self, expected: pa.Array, found: pa.Array) -> None:
-        if expected != found:
-            wanted, got = Counter(expected.to_pylist()), Counter(found.to_pylist())
-            self._note(self._report.missing, list(wanted - got), (wanted - got).total())
-            self._note(self._report.extra, list(got - wanted), (got - wanted).total())
-
-    def _find_duplicates(self) -> None:
-        keys = pl.scan_ipc([os.path.join(self._scratch, n) for n in os.listdir(self._scratch)])
-        passes = self._report.rows_predicted // _KEYS_A_PASS + 1
-        for share in range(passes):
-            some = keys.filter(pl.col("key").hash() % passes == share).collect(engine="streaming")
-            repeated = some.filter(pl.col("key").is_duplicated())["key"].unique().sort()
-            self._note(self._report.duplicates, repeated[:_MOST_NAMED].to_list(), len(repeated))
-
-    def _note(self, finding: Finding, keys: list[str], count: int) -> None:
-        finding.count += count
-        for key in keys[: _MOST_NAMED - len(finding.keys)]:
-            finding.keys.append(dict(zip(self._keys, from_json(f"[{key}]"), strict=True)))
 
     @contextlib.contextmanager
-    def _noting(self, name: str) -> Iterator[None]:
+    def _noting_damage(self, name: str) -> Iterator[None]:
         try:
             yield
+        except (storage.StorageError, ScratchError):
+            raise  # The file may be fine.
         except KeyedEstimatorError as error:
             self._report.damaged.setdefault(name, str(error))
-
-
-def _key_texts(column: pa.Array) -> pa.Array:
-    if column.type == JSON:
-        return column.storage.fill_null("null")
-    if pa.types.is_integer(column.type):
-        return column.cast(pa.string()).fill_null("null")
-    text, not_text = arrays.as_text(column)
-    if (
-        text.type == pa.string()
-        and not not_text.size
-        and not _ESCAPED.search(arrays.text_bytes(text))
-    ):
-        return pc.binary_join_element_wise('"', text, '"', "").fill_null("null")
-    values = (arrays.text_or_bytes(v) if isinstance(v, bytes) else v for v in column.to_pylist())
-    return pa.array(map(to_json, values), pa.string())
-
-
-def _joined(keys: list[pa.Array]) -> pa.Array:
-    return pa.concat_arrays([pa.array([], pa.string()), *keys])

@@ -1,9 +1,9 @@
-"""The job's Beam pipeline: one straight chain, which every runner can run."""
+"""Runs a file job's tasks as a Beam pipeline: one straight chain, which every runner can run."""
 
 import contextlib
+import difflib
 import logging
 import re
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,134 +11,136 @@ import apache_beam as beam
 from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
-from keyed_estimator.batch import pool, storage
-from keyed_estimator.batch.folder import ATTEMPT
+from keyed_estimator.batch.executor import DASK, runner_of
 from keyed_estimator.batch.manifest import Receipt
-from keyed_estimator.batch.plan import Job, Split
-from keyed_estimator.batch.runners import DASK, runner_of
-from keyed_estimator.batch.worker import Worker
-from keyed_estimator.core.errors import JobError, KeyedEstimatorError, UsageError, quoted
+from keyed_estimator.core.errors import JobError, KeyedEstimatorError, UsageError
+
+_log = logging.getLogger(__name__)
 
 COUNTERS = "keyed_estimator"
 
-_CHECK_SECONDS = 2.0
+
+class BeamExecutor:
+    """The `Executor` for the runner that Beam's flags name.
+
+    Raises:
+        UsageError: The flags cannot be used.
+    """
+
+    def __init__(self, flags: Sequence[str], workers: int) -> None:
+        self._runner, self._flags = runner_of(flags), list(flags)
+        given = {flag.partition("=")[0] for flag in flags}
+        if self._runner is None:  # Only in this mode does the local runner open no port.
+            self._flags += [f"--direct_num_workers={workers}", "--direct_running_mode=in_memory"]
+        elif self._runner == DASK and not given & {"--dask_npartitions", "--dask_partition_size"}:
+            self._flags.append("--dask_partition_size=1")  # Or 128 splits would go to one worker.
+        elif "flink" in self._runner.lower() and "--parallelism" not in given:
+            _log.warning(
+                "Without --parallelism, Flink uses its configured default, which is usually 1. "
+                "Pass --parallelism=N after `--` to score N splits at a time."
+            )
+        try:
+            runner = self._make_runner()  # Importing a runner also declares its options.
+            if flags:
+                self._report_unknown_options()
+            self._pipeline = beam.Pipeline(runner, PipelineOptions(self._flags))
+        except UsageError:
+            raise
+        except (ValueError, ImportError, SystemExit) as error:
+            raise UsageError(f"Cannot use the Beam options after `--`: {error}") from error
+
+    def run(self, work: Callable[[Any], Receipt | None], tasks: Sequence[Any]) -> None:
+        pipeline = self._pipeline or beam.Pipeline(
+            self._make_runner(), PipelineOptions(self._flags)
+        )
+        self._pipeline = None
+        _ = pipeline | "Tasks" >> beam.Create(tasks) | "Work" >> beam.ParDo(_WorkFn(work))
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_without_false_warning())
+            try:
+                result = pipeline.run()
+                if client := getattr(result, "client", None):  # DaskRunner leaves its client open.
+                    stack.callback(client.close)
+                stack.push(_cancel_on_error(result))
+                if self._runner and (job := describe_job(result, pipeline.options)):
+                    _log.info("%s", job)
+                result.wait_until_finish()
+            except KeyedEstimatorError:
+                raise
+            except Exception as error:
+                last_line = re.sub(r"(?s).*\n(?=\S)", "", str(error).strip())  # Of a traceback.
+                raise JobError(
+                    f"The pipeline failed: {last_line}. --verbose shows more, and --resume "
+                    "continues the job."
+                ) from error
+
+    def _make_runner(self) -> Any:
+        if self._runner != DASK:
+            return self._runner or FnApiRunner()
+        try:
+            import distributed  # noqa: F401
+        except ImportError as error:
+            raise UsageError('DaskRunner needs Dask. Install it: pip install ".[dask]".') from error
+        from apache_beam.runners.dask.dask_runner import DaskRunner
+
+        return DaskRunner()
+
+    def _report_unknown_options(self) -> None:
+        """Refuses them, or only warns if the runner has a job server, which may know more."""
+        known = [f"--{name}" for name in _option_names()]
+        given = (flag.partition("=")[0] for flag in self._flags if flag.startswith("--"))
+        for flag in [flag for flag in given if flag not in known]:
+            nearest = difflib.get_close_matches(flag, known, n=1)
+            advice = f"Did you mean {nearest[0]}?" if nearest else "Check its spelling."
+            if self._runner in (None, DASK):
+                raise UsageError(f"Beam has no option {flag!r}. {advice}")
+            _log.warning("Beam has no option %r, though the runner may. %s", flag, advice)
 
 
-class ScoreSplits(beam.PTransform):
-    """Scores each `Split` into its part, and gives its `Receipt`."""
+class _WorkFn(beam.DoFn):
+    def __init__(self, work: Callable[[Any], Receipt | None]) -> None:
+        self._work = work
 
-    def __init__(self, job: Job, *, local: bool) -> None:
-        super().__init__()
-        self._fn = _HandToCrew(job.attempt) if local else _ScoreOnCluster(job)
-
-    def expand(self, splits: Any) -> Any:
-        return splits | "Score" >> beam.ParDo(self._fn) | "Count" >> beam.Map(_counted)
-
-
-class _HandToCrew(beam.DoFn):
-    def __init__(self, attempt: str) -> None:
-        self._attempt = attempt
-
-    def process(self, split: Split) -> Iterator[Receipt]:
-        workers = pool.RUNNING.get(self._attempt)
-        if workers and (receipt := workers.score(split)):
+    def process(self, task: Any) -> Iterator[Receipt]:
+        if receipt := self._work(task):
+            counts = {"splits": 1, "rows_in": receipt.rows_in}
+            counts |= {"rows_predicted": receipt.predictions.rows}
+            counts |= {"rows_failed": sum(receipt.failures.values()), **receipt.failures}
+            for name, count in counts.items():
+                beam.metrics.Metrics.counter(COUNTERS, name).inc(count)
             yield receipt
 
 
-class _ScoreOnCluster(beam.DoFn):
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._worker: Worker | None = None
-        self._checked = 0.0
-
-    def process(self, split: Split) -> Iterator[Receipt]:
-        job = self._job
-        if self._worker is None:
-            storage.configure(job.beam_options)
-            self._worker = Worker(job, job.model.open(check=self._check), self._check)
-        self._checked = 0.0
-        self._check()
-        yield self._worker.score(split)
-
-    def _check(self) -> None:
-        """Not every runner cancels its other tasks when one fails or the launcher stops."""
-        if time.monotonic() - self._checked > _CHECK_SECONDS:
-            self._checked = time.monotonic()
-            if self._job.folder.read(ATTEMPT) != self._job.attempt:
-                raise JobError(
-                    f"The job was called off, or this worker cannot see {self._job.folder.root}. "
-                    "Every worker needs the model, the inputs and the output at the same paths."
-                )
+def describe_job(result: Any, options: Any) -> str | None:
+    """Returns a sentence with a submitted job's id and the link to it, as far as there are any."""
+    values = options.get_all_options()
+    if client := getattr(result, "client", None):
+        return f"Submitted to Dask at {client.scheduler.address}: {client.dashboard_link}"
+    if hasattr(result, "job_id"):
+        link = (
+            f"https://console.cloud.google.com/dataflow/jobs/{values['region']}/{result.job_id()}"
+        )
+        return f"Submitted the Dataflow job {result.job_id()}: {link}?project={values['project']}"
+    if job_id := getattr(result, "_job_id", None):  # A portable runner's result has no getter.
+        master = values["flink_master"] if values["flink_master"].startswith("http") else None
+        return f"Submitted the job {job_id} to {master or values['job_endpoint'] or 'the runner'}."
+    return None
 
 
-def _counted(receipt: Receipt) -> Receipt:
-    counts = {"splits": 1, "rows_in": receipt.rows_in, "rows_predicted": receipt.predictions.rows}
-    counts |= {"rows_failed": sum(receipt.failures.values()), **receipt.failures}
-    for name, count in counts.items():
-        beam.metrics.Metrics.counter(COUNTERS, name).inc(count)
-    return receipt
+def _option_names() -> set[str]:
+    """Returns every flag that Beam declares. Some differ from the name of the value they set."""
+    names = set()
+
+    def collect(parser: Any) -> None:
+        names.update(flag.lstrip("-") for flag in parser._option_string_actions)
+
+    PipelineOptions([]).get_all_options(add_extra_args_fn=collect)
+    return names
 
 
-def make_pipeline(flags: Sequence[str], workers: int) -> Any:
-    """An empty pipeline on the runner that the flags name. It refuses flags that mean nothing."""
-    runner: Any = runner_of(flags)
-    flags = list(flags)
-    if runner is None:
-        runner = FnApiRunner()  # Only in this mode does it open no port.
-        flags += [f"--direct_num_workers={workers}", "--direct_running_mode=in_memory"]
-    elif runner == DASK:
-        runner = _dask_runner()
-        if not any(
-            flag.startswith(("--dask_npartitions", "--dask_partition_size")) for flag in flags
-        ):
-            flags.append("--dask_partition_size=1")  # Or 128 splits would go to one worker.
-    try:
-        options = PipelineOptions(flags)
-        if (
-            not isinstance(runner, str) and flags
-        ):  # A job server may know options that Beam does not.
-            known = options.get_all_options(drop_default=True)
-            given = options.get_all_options(drop_default=True, retain_unknown_options=True)
-            if unknown := [f"--{name}" for name in given if name not in known]:
-                raise UsageError(f"Beam has no option {quoted(unknown)}. Check its spelling.")
-        return beam.Pipeline(runner, options)
-    except (ValueError, ImportError, SystemExit) as error:
-        raise UsageError(f"Cannot use the Beam options after `--`: {error}") from error
-
-
-def run_pipeline(pipeline: Any, job: Job, splits: Sequence[Split], *, local: bool) -> None:
-    """Scores the splits. Their receipts are read from the folder, as not every runner gives any."""
-    _ = pipeline | "Splits" >> beam.Create(splits) | "ScoreSplits" >> ScoreSplits(job, local=local)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(_without_false_warning())
-        try:
-            result = pipeline.run()
-            if client := getattr(result, "client", None):  # DaskRunner leaves its client open.
-                stack.callback(client.close)
-            stack.push(_cancelling(result))
-            result.wait_until_finish()
-        except KeyedEstimatorError:
-            raise
-        except Exception as error:
-            reason = re.sub(r"(?s).*\n(?=\S)", "", str(error).strip())  # A traceback's last line.
-            raise JobError(
-                f"The pipeline failed: {reason}. --verbose shows more, and --resume goes on."
-            ) from error
-
-
-def _dask_runner() -> Any:
-    try:
-        import distributed  # noqa: F401
-    except ImportError as error:
-        raise UsageError('DaskRunner needs Dask. Install it: pip install ".[dask]".') from error
-    from apache_beam.runners.dask.dask_runner import DaskRunner
-
-    return DaskRunner()
-
-
-def _cancelling(result: Any) -> Callable[..., None]:
-    def on_exit(kind: type[BaseException] | None, *_: object) -> None:
-        if kind:
+def _cancel_on_error(result: Any) -> Callable[..., None]:
+    def on_exit(error_type: type[BaseException] | None, *_: object) -> None:
+        if error_type:
             with contextlib.suppress(Exception):  # Not every runner can, and the job may be over.
                 result.cancel()
 

@@ -12,6 +12,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from typing import Any
 
 _QUIET_ENVIRONMENT = {"TF_CPP_MIN_LOG_LEVEL": "3", "GRPC_VERBOSITY": "NONE"}
 
@@ -19,10 +20,15 @@ _QUIET_ENVIRONMENT = {"TF_CPP_MIN_LOG_LEVEL": "3", "GRPC_VERBOSITY": "NONE"}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Adds the flags that every command takes."""
     parser.add_argument(
-        "--verbose", action="store_true", help="show tracebacks, and TensorFlow's and Beam's logs"
+        "--verbose",
+        action="store_true",
+        help="show tracebacks, and all of TensorFlow's and Beam's logs",
     )
     parser.add_argument(
-        "--log-format", choices=["text", "json"], default="text", help="the form of stderr's lines"
+        "--log-format",
+        choices=["text", "json"],
+        default="text",
+        help="the format of log lines on stderr",
     )
 
 
@@ -35,7 +41,7 @@ def configured(*, verbose: bool, log_format: str) -> Iterator[None]:
         handler = logging.StreamHandler(sys.stderr)
         handler.setFormatter(_JsonFormatter() if log_format == "json" else _TextFormatter())
         if not verbose:
-            handler.addFilter(logging.Filter("keyed_estimator"))
+            handler.addFilter(_is_worth_showing)
         root, ours = logging.getLogger(), logging.getLogger("keyed_estimator")
         for logger, level in (root, logging.INFO), (ours, logging.DEBUG):
             stack.callback(logger.setLevel, logger.level)
@@ -43,6 +49,25 @@ def configured(*, verbose: bool, log_format: str) -> Iterator[None]:
         root.addHandler(handler)
         stack.callback(root.removeHandler, handler)
         yield
+
+
+def escaped(text: str) -> str:
+    """Returns the text with line ends and control characters written as JSON writes them.
+
+    A key or a file name can then neither forge a line nor send a command to the terminal.
+    """
+    return text if text.isprintable() else "".join(map(_escaped_character, text))
+
+
+def _escaped_character(character: str) -> str:
+    return character if character.isprintable() else json.dumps(character)[1:-1]
+
+
+def _is_worth_showing(record: logging.LogRecord) -> bool:
+    """Beam's errors are left out, since a job reports the one that stopped it."""
+    package = record.name.partition(".")[0]
+    is_beam_warning = package == "apache_beam" and record.levelno == logging.WARNING
+    return package == "keyed_estimator" or (is_beam_warning and not record.exc_info)
 
 
 @contextlib.contextmanager
@@ -77,6 +102,12 @@ def _native_stderr_closed() -> Iterator[None]:
 
 
 class _TextFormatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return escaped(record.message)
+
+    def formatException(self, ei: Any) -> str:
+        return "\n".join(map(escaped, super().formatException(ei).split("\n")))
+
     def format(self, record: logging.LogRecord) -> str:
         prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
         return prefix + super().format(record)

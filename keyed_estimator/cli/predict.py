@@ -2,21 +2,30 @@
 its reason in DIR/_errors. Beam's own options go after `--`."""
 
 import argparse
+import contextlib
+import json
 import logging
 import signal
 import sys
 import threading
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from keyed_estimator.batch.options import RowOptions, RunOptions
 from keyed_estimator.cli import arguments
-from keyed_estimator.cli.arguments import add_names
-from keyed_estimator.core.errors import TooManyBadRowsError
+from keyed_estimator.cli.logs import escaped
+from keyed_estimator.core.errors import TooManyBadRowsError, UsageError
+from keyed_estimator.formats.options import ReadOptions, WriteOptions
+from keyed_estimator.scoring.options import ConnectionOptions, ScoringOptions
 
 if TYPE_CHECKING:
+    from keyed_estimator.batch.dry_run import DryRun
     from keyed_estimator.batch.manifest import JobResult
 
 _log = logging.getLogger(__name__)
+
+_MAX_NAMES_SHOWN = 12
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,78 +35,60 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a SavedModel, a folder of versions, a trainer's folder, or a served model's URL",
     )
     arguments.add_input(parser)
-    parser.add_argument("--output", required=True, metavar="DIR", help="a new or empty folder")
-    arguments.add_columns(parser)
-    add_names(parser, "--tags", "those of the graph to load (default: serve)", metavar="TAG")
-
-    group = parser.add_argument_group("output")
-    group.add_argument(
-        "--output-format",
-        choices=["jsonl", "csv", "parquet", "tfrecord"],
-        default="jsonl",
-        help="the parts' format (default: jsonl)",
+    parser.add_argument(
+        "--output", metavar="DIR", help="a new or empty folder; required, except with --dry-run"
     )
-    arguments.add_binary(group)
-    group.add_argument(
-        "--spreadsheet-safe",
+    parser.add_argument(
+        "--dry-run",
         action="store_true",
-        help="in CSV, put an apostrophe before text that a spreadsheet would run",
+        help="show which column feeds which input, the plan and five predictions; write nothing",
     )
-    arguments.add_reading(parser)
-
-    group = parser.add_argument_group("running")
-    group.add_argument(
-        "--workers",
-        type=int,
-        metavar="N",
-        help="local processes (default: as many as the input repays and the machine holds)",
-    )
-    arguments.add_batch_size(group)
-    group.add_argument(
-        "--split-size",
-        type=int,
-        metavar="BYTES",
-        help="the input that makes one part (default: an even share for each worker, up to 32 MiB)",
-    )
-    group.add_argument(
-        "--max-errors",
-        default="0",
-        metavar="N|P%",
-        help="the bad rows that still allow exit 0, as a count or a percentage (default: 0)",
-    )
-    again = group.add_mutually_exclusive_group()
-    again.add_argument("--resume", action="store_true", help="go on with the job that DIR holds")
-    again.add_argument(
-        "--overwrite", action="store_true", help="replace the job that DIR holds; other files stay"
-    )
-    arguments.add_connection(parser, retry_for=300)
+    parser.add_argument("--json", action="store_true", help="print the summary as one JSON object")
+    for title, classes in {
+        "scoring": (ScoringOptions, RowOptions),
+        "output": (WriteOptions,),
+        "input": (ReadOptions,),
+        "running": (RunOptions,),
+        "a served model": (ConnectionOptions,),
+    }.items():
+        group = parser.add_argument_group(title)
+        for options in classes:
+            arguments.add_options(group, options)
 
 
 def run(args: argparse.Namespace) -> int:
+    keywords = arguments.keywords(args) | {"beam_options": args.beam_options}
+    as_json, is_dry_run = keywords.pop("json"), keywords.pop("dry_run")
+    if is_dry_run:
+        return _dry_run(keywords, as_json)
+    if args.output is None:
+        raise UsageError("--output is required. To see what a job would do, pass --dry-run.")
     from keyed_estimator.batch.job import batch_predict
 
-    if threading.current_thread() is threading.main_thread():
-        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # Stop as for Ctrl-C.
     try:
-        result = batch_predict(
-            progress=args.log_format == "text" and sys.stderr.isatty(),
-            beam_options=args.beam_options,
-            **arguments.keywords(args),
-        )
+        with _sigterm_as_interrupt():
+            has_bar = args.log_format == "text" and sys.stderr.isatty()
+            result = batch_predict(progress=has_bar, **keywords)
     except TooManyBadRowsError as error:
-        _summarize(error.result, args.log_format)
+        _print_result(error.result, as_json, args.log_format)
         raise
     except KeyboardInterrupt:
-        _log.info("Finished parts are kept, and --resume goes on from them.")
+        _log.info("Finished parts are kept, and --resume continues from them.")
         raise
-    finally:
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, previous)
-    _summarize(result, args.log_format)
+    _print_result(result, as_json, args.log_format)
     return 0
 
 
-def _summarize(result: "JobResult", log_format: str) -> None:
+@contextlib.contextmanager
+def _sigterm_as_interrupt() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+            stack.callback(signal.signal, signal.SIGTERM, previous)
+        yield
+
+
+def _print_result(result: "JobResult", as_json: bool, log_format: str) -> None:
     rate = (result.rows_in - result.rows_resumed) / result.seconds
     reasons = ", ".join(f"{count:,} {code}" for code, count in result.failures.items())
     summary = (
@@ -106,8 +97,68 @@ def _summarize(result: "JobResult", log_format: str) -> None:
         + (f"{result.rows_resumed:,} were done earlier. " if result.rows_resumed else "")
         + f"{result.seconds:.1f} s, {rate:,.0f} rows/s."
     )
+    members = asdict(result) | {"rows_per_second": round(rate)}
     if log_format == "json":
-        fields = {n: v for n, v in asdict(result).items() if n not in ("parts", "error_parts")}
-        _log.info("%s", summary, extra={"fields": fields | {"rows_per_second": round(rate)}})
+        fields = {n: value for n, value in members.items() if n not in ("parts", "error_parts")}
+        _log.info("%s", summary, extra={"fields": fields})
+    if as_json:
+        print(json.dumps(members))
+        return
     parts = len(result.parts)
-    print(f"{summary}\nOutput: {result.output} ({parts:,} part{'s' * (parts != 1)})")
+    health = _health_lines(result) if result.warnings else []
+    _print(summary, *health, f"Output: {result.output} ({parts:,} part{'s' * (parts != 1)})")
+
+
+def _health_lines(result: "JobResult") -> list[str]:
+    """Returns a line for each of the features with the most missing and unknown values."""
+    lines = []
+    ranked = sorted(result.health.items(), key=lambda item: -item[1].get("unknown", 0))
+    for name, health in ranked:
+        counts = [f"{health[k]:,} {k}" for k in ("missing", "nan", "unknown") if health.get(k)]
+        if counts:
+            examples = health.get("top_unknown")
+            such_as = f" (such as {', '.join(map(repr, examples))})" if examples else ""
+            lines.append(f"  {name}: {', '.join(counts)}{such_as}")
+    more = len(lines) - _MAX_NAMES_SHOWN
+    return lines[:_MAX_NAMES_SHOWN] + [f"  and {more:,} more in the manifest"] * (more > 0)
+
+
+def _dry_run(keywords: dict[str, Any], as_json: bool) -> int:
+    from keyed_estimator.batch.dry_run import dry_run
+
+    found = dry_run(**keywords)
+    if as_json:
+        print(json.dumps(asdict(found)))
+    else:
+        _print(*_dry_run_lines(found))
+    return 0
+
+
+def _dry_run_lines(found: "DryRun") -> Iterator[str]:
+    yield f"Model: {found.model}, signature {found.signature}"
+    yield f"Key: {_names(found.keys)}"
+    yield f"Kept columns: {_names(found.keep)}"
+    yield "Inputs, each with the columns that feed it:"
+    yield from (f"  {name} <- {_names(columns)}" for name, columns in found.feeds.items())
+    yield f"Absent, so the model's default applies: {_names(found.absent)}"
+    yield f"Unused columns: {_names(found.unused)}"
+    yield f"Output columns: {_names(found.output_columns)}"
+    where = f"{found.workers} local worker(s)" if found.workers else found.runner
+    yield (
+        f"Plan: {found.files:,} file(s) ({', '.join(found.input_formats)}) of {found.bytes:,} "
+        f"bytes, into about {found.splits:,} {found.output_format} part(s), on {where}."
+    )
+    yield "First predictions:" if found.predictions else "First predictions: none"
+    yield from (f"  {json.dumps(row, ensure_ascii=False)}" for row in found.predictions)
+    yield from (f"  failed: {json.dumps(row, ensure_ascii=False)}" for row in found.errors)
+    yield "This was a dry run, so nothing was written."
+
+
+def _names(names: Sequence[str]) -> str:
+    if len(names) > 4 * _MAX_NAMES_SHOWN:
+        return f"{', '.join(names[:_MAX_NAMES_SHOWN])}, ..., {names[-1]} ({len(names):,} in all)"
+    return ", ".join(names) or "none"
+
+
+def _print(*lines: str) -> None:
+    print("\n".join(map(escaped, lines)))

@@ -5,7 +5,10 @@ import argparse
 import logging
 import sys
 
+from keyed_estimator.batch.options import RowOptions
 from keyed_estimator.cli import arguments
+from keyed_estimator.formats.options import ReadOptions, WriteOptions
+from keyed_estimator.scoring.options import ConnectionOptions, ScoringOptions
 
 _log = logging.getLogger(__name__)
 
@@ -17,11 +20,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="http[s]://HOST:8501/v1/models/NAME[/versions/N] or grpc[s]://HOST:8500/NAME[/N]",
     )
     arguments.add_input(parser, more="; - is standard input")
-    arguments.add_columns(parser)
-    arguments.add_binary(parser)
-    arguments.add_batch_size(parser)
-    arguments.add_reading(parser)
-    arguments.add_connection(parser, retry_for=3)
+    group = parser.add_argument_group("scoring")
+    arguments.add_options(group, ScoringOptions, without=("tags", "optimize"))
+    arguments.add_options(group, RowOptions)
+    arguments.add_options(group, WriteOptions, without=("output_format", "spreadsheet_safe"))
+    arguments.add_options(parser.add_argument_group("input"), ReadOptions)
+    arguments.add_options(parser.add_argument_group("the server"), ConnectionOptions)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -1,8 +1,9 @@
-"""Reads bytes from open files: decompressed, within an extent, and with errors that name them."""
+"""Reads bytes from open files: decompressed, within an extent, with errors that name the file."""
 
 import bz2
 import contextlib
 import gzip
+import io
 import lzma
 import re
 import zlib
@@ -14,7 +15,7 @@ import pyarrow as pa
 from keyed_estimator.core.errors import JobError, UsageError
 from keyed_estimator.formats.layout import DamagedFileError, Extent
 
-# Gives up to that many bytes, and none only at the end.
+# Returns at most the given number of bytes, and no bytes only at the end.
 Read = Callable[[int], bytes]
 
 # Each of these raises on a truncated file, which Beam's own decompression does not.
@@ -25,21 +26,75 @@ _CODECS: dict[str, tuple[bytes, Callable[[Any], Any]]] = {
     "zstd": (rb"\x28\xb5\x2f\xfd", lambda file: pa.CompressedInputStream(file, "zstd")),
     "zlib": (rb"\x78[\x01\x9c\xda]", lambda file: pa.CompressedInputStream(file, "gzip")),
 }
+_COMPRESSED_READ_BYTES = 1 << 20
+_MAX_CACHED_BYTES = 4 << 20
 _DAMAGE = (DamagedFileError, OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError)
 
 
+class HeadCachingFile(io.RawIOBase):
+    """A seekable file that remembers its first bytes, so that they are fetched only once.
+
+    Attributes:
+        head: The bytes that have been read so far from the start of the file.
+    """
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.head = b""
+        self._file, self._position = file, 0
+
+    def read(self, size: int = -1) -> bytes:
+        start = self._position
+        data = self.head[start : None if size < 0 else start + size]
+        if len(data) != size:
+            self._file.seek(start + len(data))
+            more = self._file.read(-1 if size < 0 else size - len(data))
+            if (
+                start + len(data) == len(self.head)
+                and len(self.head) + len(more) <= _MAX_CACHED_BYTES
+            ):
+                self.head += more
+            data += more
+        self._position += len(data)
+        return data
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if whence == io.SEEK_END:
+            self._file.seek(0, io.SEEK_END)
+        base = (0, self._position)[whence] if whence != io.SEEK_END else self._file.tell()
+        self._position = base + offset
+        return self._position
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        """Does nothing. A decompressor closes its input, and the file may be read again."""
+
+
 def compression_of(head: bytes) -> str | None:
-    """The compression that a file's first bytes show, whatever its name says."""
+    """Returns the compression that a file's first bytes show, whatever its name says."""
     return next((name for name, (magic, _) in _CODECS.items() if re.match(magic, head)), None)
 
 
 def decompressed(file: BinaryIO, compression: str | None) -> BinaryIO:
-    """The file's content."""
-    return _CODECS[compression][1](file) if compression else file
+    """Returns the content of a file that is at its beginning. The file is never closed."""
+    if not compression:
+        return file
+    raw = file if isinstance(file, HeadCachingFile) else HeadCachingFile(file)
+    # The codecs read a few kilobytes at a time, and each read of a remote file is a request.
+    return _CODECS[compression][1](io.BufferedReader(raw, _COMPRESSED_READ_BYTES))
 
 
 def read_extent(file: BinaryIO, extent: Extent) -> Read:
-    """A reader of the extent's bytes, from a file that is at its start."""
+    """Returns a reader of the extent's bytes. The file must be at its beginning."""
     if extent.start:
         file.seek(extent.start)
     if extent.stop is None:
@@ -68,11 +123,11 @@ def read_fully(read: Read, size: int) -> bytes:
 
 @contextlib.contextmanager
 def naming(path: str) -> Iterator[None]:
-    """Puts the file's name in the errors that come of reading it."""
+    """Adds the file's name to any error that is raised while reading it."""
     try:
         yield
     except UsageError as error:
         raise UsageError(f"In {path}, {error}") from error
     except (*_DAMAGE, pa.ArrowException) as error:
         reason = str(error).rstrip(".\n")
-        raise JobError(f"Cannot read {path}: {reason}. Mend or replace the file.") from error
+        raise JobError(f"Cannot read {path}: {reason}. Repair or replace the file.") from error

@@ -12,9 +12,10 @@ from apache_beam.io.filesystem import FileMetadata
 from apache_beam.io.localfilesystem import LocalFileSystem
 
 from keyed_estimator import ServerError, batch_predict, verify
+from keyed_estimator.batch.folder import OutputFolder
 from keyed_estimator.batch.worker import Worker
 from keyed_estimator.serving.server import Server
-from tests import exports, jobs
+from tests import exports, jobs, stores
 from tests.jobs import OK, R
 
 LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
@@ -38,27 +39,37 @@ def cluster(tmp_path):
         yield address, [start("worker", address, "--no-nanny", "--nthreads", "1") for _ in "ab"]
 
 
-def test_dask_job_survives_the_death_of_a_worker_and_reports_a_failure(predict, cluster, tmp_path):
-    address, workers = cluster
-    on_dask = ["--", "--runner=DaskRunner", f"--dask_client_address={address}"]
-    jobs.write_numbers(tmp_path / "in.csv", 40_000)
+@pytest.mark.parametrize("server", ["moto", *stores.INTEGRATION_SERVERS])
+def test_dask_job_on_an_object_store_survives_the_death_of_a_worker(
+    server, request, doubler, cli, tmp_path
+):
+    bucket = stores.new_bucket(server, request)
+    address, workers = request.getfixturevalue("cluster")  # Its workers inherit the endpoint.
+    on_dask = ["--key", "id", "--", "--runner=DaskRunner", f"--dask_client_address={address}"]
+    model = stores.upload(doubler, f"{bucket}/model/1")
+    rows = "".join(f"k{i},{i + 1000},{'x' * 400}\n" for i in range(30_000))
+    source = stores.put(f"{bucket}/in.csv", f"id,x,note\n{rows}last,z,\n")
+    command = ["predict", "--model", model, "--batch-size", 10, "--split-size", 1 << 20]
 
     def kill_one_mid_job():
-        state = tmp_path / "out" / "_job"
-        jobs.wait_until(lambda: len(list(state.glob(".tmp-*"))) >= 2)  # Both are writing a part.
+        jobs.wait_until(lambda: len(OutputFolder(f"{bucket}/out").finished_splits()) >= 2)
         workers[0].kill()
-        return len(list(state.glob("receipt-*")))
+        return len(OutputFolder(f"{bucket}/out").finished_splits())
 
     with ThreadPoolExecutor() as pool:
         killed = pool.submit(kill_one_mid_job)
-        result = predict(None, "--batch-size", 2, "--split-size", 20_000, *on_dask)
-    assert result.code == 0, result.stderr
-    assert killed.result() < len(jobs.manifest(result.out)["parts"])
-    assert jobs.by_key(result.out) == jobs.doubled_numbers(40_000)
-    assert list(result.out.rglob(".tmp-*")) == []
+        code, _, stderr = cli(*command, "--input", source, "--output", f"{bucket}/out", *on_dask)
+    assert code == 3, stderr
+    assert stderr.count(f"Submitted to Dask at {address}") == 2  # To count records, and to score.
+    out = stores.download(f"{bucket}/out", tmp_path / "out")
+    assert killed.result() < len(jobs.manifest(out)["parts"])
+    assert jobs.by_key(out) == jobs.doubled_numbers(30_000)
+    assert [(e["record"], e["line"]) for e in jobs.errors(out)] == [(30_001, 30_002)]
+    assert {path.name.split("-")[0] for path in out.glob("_job/*")} == {"plan.json", "receipt"}
 
-    failed = predict(b'[{"id": "a", "x": 1}, {"id', *on_dask, name="cut.json", output="cut")
-    assert failed.code == 1 and "cut.json" in failed.stderr and "Traceback" not in failed.stderr
+    cut = stores.put(f"{bucket}/cut.json", '[{"id": "a", "x": 1}, {"id')
+    code, _, stderr = cli(*command, "--input", cut, "--output", f"{bucket}/cut", *on_dask)
+    assert code == 1 and "cut.json" in stderr and "Traceback" not in stderr
 
 
 class Bucket(LocalFileSystem):
@@ -145,10 +156,10 @@ def served(tmp_path):
 def before_split(monkeypatch, index, action):
     score = Worker.score
 
-    def scoring(self, split, advance):
+    def scoring(self, job, split, progress):
         if split.index == index:
             action()
-        return score(self, split, advance)
+        return score(self, job, split, progress)
 
     monkeypatch.setattr(Worker, "score", scoring)
 

@@ -1,18 +1,15 @@
-"""Crashes, --resume, --overwrite and verify."""
+"""--resume, --overwrite and verify in a local folder. test_bad_days.py has every store."""
 
 import errno
 import json
 import os
-import signal
 import subprocess
 import sys
-import threading
 
-import psutil
 import pytest
 
-from keyed_estimator import batch_predict, verify
-from keyed_estimator.batch import storage
+from keyed_estimator import batch_predict, storage, verify
+from keyed_estimator.batch import key_counts
 from keyed_estimator.batch.folder import OutputFolder
 from keyed_estimator.batch.worker import Worker
 from tests import exports, jobs
@@ -21,34 +18,6 @@ from tests.jobs import OK, R
 
 def leftovers(output):
     return list(output.rglob(".tmp-*"))
-
-
-@pytest.mark.parametrize("blow", [signal.SIGINT, signal.SIGKILL])
-def test_killed_job_leaves_whole_parts_and_resumes(doubler, tmp_path, blow):
-    source, out = jobs.write_numbers(tmp_path / "in.csv", 30_000), tmp_path / "out"
-    flags = ["--key", "id", "--workers", "2", "--batch-size", "1", "--split-size", "8000"]
-    command = [*jobs.COMMAND, "predict", "--model", doubler, "--input", source, "--output", out]
-    with subprocess.Popen([*command, *flags], stderr=subprocess.PIPE, text=True) as job:
-        jobs.wait_until(lambda: len(list(out.glob("_job/receipt-*"))) >= 3)
-        processes = [psutil.Process(job.pid), *psutil.Process(job.pid).children()]
-        assert len(processes) == 2
-        assert [c for process in processes for c in process.net_connections()] == []
-        job.send_signal(blow)
-        stderr = job.stderr.read()
-    child = processes[1]
-    jobs.wait_until(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
-
-    assert "Traceback" not in stderr and not (out / "_manifest.json").exists()
-    assert blow == signal.SIGKILL or (job.returncode, leftovers(out)) == (130, [])
-    splits = json.loads((out / "_job/plan.json").read_text())["splits"]
-    for part in out.glob("predictions-*"):
-        records = splits[int(part.name.split("-")[1])]["records"]
-        assert records in (None, len(part.read_text().splitlines()))
-
-    result = batch_predict(doubler, source, out, keys="id", resume=True)
-    assert 0 < result.rows_resumed < 30_000
-    assert jobs.by_key(out) == jobs.doubled_numbers(30_000)
-    assert leftovers(out) == []
 
 
 def test_ctrl_c_wakes_a_waiting_thread_once_the_job_is_imported():
@@ -84,31 +53,17 @@ def test_no_thread_writes_after_an_interrupt_that_the_caller_survives(
 ):
     score, scored = Worker.score, []
 
-    def interrupted(self, split, advance):
+    def interrupted(self, job, split, progress):
         if scored:
             raise KeyboardInterrupt
         scored.append(split)
-        return score(self, split, advance)
+        return score(self, job, split, progress)
 
     monkeypatch.setattr(Worker, "score", interrupted)
     source, out = jobs.write_numbers(tmp_path / "in.csv", 5000), tmp_path / "out"
-    children = psutil.Process().children()
     with pytest.raises(KeyboardInterrupt):
-        batch_predict(doubler, source, out, keys="id", workers=2, split_size=500)
-    assert psutil.Process().children() == children
-    assert leftovers(out) == [] and len(list(out.glob("predictions-*"))) < 50
-
-
-def test_two_workers_score_at_once_and_agree_with_one(doubler, tmp_path, monkeypatch):
-    from keyed_estimator.batch.pool import WorkerPool
-
-    source = jobs.write_numbers(tmp_path / "in.csv", 3000)
-    batch_predict(doubler, source, tmp_path / "one", keys="id", batch_size=2)
-    together, score = threading.Barrier(3, timeout=60), WorkerPool.score
-    monkeypatch.setattr(WorkerPool, "score", lambda *args: (together.wait(), score(*args))[1])
-    result = batch_predict(doubler, source, tmp_path / "three", keys="id", workers=3, batch_size=64)
-    assert len(result.parts) == 3
-    assert jobs.predictions(tmp_path / "three") == jobs.predictions(tmp_path / "one")
+        batch_predict(doubler, source, out, keys="id", split_size=500)
+    assert leftovers(out) == [] and len(list(out.glob("predictions-*"))) == 1
 
 
 def test_resume_scores_only_what_is_missing_or_damaged(predict):
@@ -202,3 +157,42 @@ def test_verify_sees_a_changed_input_and_an_unfinished_job(predict, cli, tmp_pat
     assert verify(out).missing.keys == [{"id": "z"}]
     (out / "_manifest.json").unlink()
     assert [cli("verify", folder)[0] for folder in (out, tmp_path / "nowhere")] == [1, 2]
+
+
+def test_verify_counts_alike_when_its_keys_wait_in_files(predict, tmp_path, monkeypatch):
+    source = jobs.write_numbers(tmp_path / "in.csv", 3000)
+    source.write_text(source.read_text() + "k7,1\n" * 500)
+    part = next(predict(None).out.glob("predictions-*"))
+    part.write_text(part.read_text().replace('"k9"', '"stray"'))
+    monkeypatch.setattr(key_counts, "_MAX_BYTES_IN_MEMORY", 10_000)
+    report = verify(part.parent)
+    assert (report.missing.keys, report.extra.keys) == ([{"id": "k9"}], [{"id": "stray"}])
+    assert (report.duplicates.keys, report.rows_predicted) == ([{"id": "k7"}], 3500)
+
+
+def test_verify_explains_a_full_temporary_folder(predict, cli, monkeypatch):
+    out = predict(R).out
+    monkeypatch.setattr(key_counts, "_MAX_BYTES_IN_MEMORY", 1)
+    monkeypatch.setattr(key_counts, "open", lambda *_: open("/dev/full", "wb"), raising=False)  # noqa: SIM115
+    code, stdout, stderr = cli("verify", out)
+    assert (code, stdout) == (1, "") and "No space left" in stderr and "TMPDIR" in stderr
+
+
+def test_control_characters_in_keys_and_file_names_are_escaped(predict, cli, tmp_path):
+    name = "in\x1b[2J\nOK.csv"
+    result = predict('id,x\n"a\x9b\n",1\n"a\x9b\n",2\nb,z\n', name=name)
+    (tmp_path / name).unlink()
+    _, report, warning = cli("verify", result.out)
+    assert "in\\u001b[2J\\nOK.csv" in result.stderr and result.stderr.count("\n") == 1
+    assert "in\\u001b[2J\\nOK.csv: this input is gone" in report
+    assert warning == 'warning: 1 duplicate key(s): {"id":"a\\u009b\\n"}\n'
+
+
+def test_resume_accepts_an_input_listed_with_another_precision_of_time(predict, tmp_path):
+    source = tmp_path / "in.csv"
+    source.write_text(R)
+    codes = []
+    for modified in 1_700_000_000.25, 1_700_000_000, 1_700_000_005:
+        os.utime(source, (modified, modified))
+        codes.append(predict(None, "--resume").code)
+    assert codes == [0, 0, 2]

@@ -1,0 +1,141 @@
+"""Shows what a job would do, from the start of its input. It writes nothing."""
+
+import contextlib
+import io
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from keyed_estimator import storage
+from keyed_estimator.batch.cluster import ClusterWorkers
+from keyed_estimator.batch.columns import make_part_spec, make_reader, spec_for_files
+from keyed_estimator.batch.destination import Destination
+from keyed_estimator.batch.executor import runner_of
+from keyed_estimator.batch.inputs import Patterns, find_inputs
+from keyed_estimator.batch.job import OPTION_CLASSES
+from keyed_estimator.batch.pool import default_worker_count
+from keyed_estimator.batch.reader import InputReader, Split
+from keyed_estimator.batch.splitting import Splitter
+from keyed_estimator.batch.worker import failed_rows, write_scored
+from keyed_estimator.core.options import group_keywords
+from keyed_estimator.core.rows import SERIALIZED
+from keyed_estimator.core.warnings import Warn, Warnings
+from keyed_estimator.formats.layout import Extent
+from keyed_estimator.formats.part import PartSpec
+from keyed_estimator.formats.writers import error_lines, open_writer
+from keyed_estimator.scoring.scorer import Scorer
+from keyed_estimator.scoring.spec import ScoringSpec
+
+_ROWS_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class DryRun:
+    """What a job would do. The columns are those of the first file that has rows.
+
+    Attributes:
+        feeds: The columns that feed each of the model's inputs and features.
+        unused: The columns that are neither fed nor copied to the output.
+        absent: The optional inputs and features that no column feeds.
+        splits: About how many parts the job would write.
+        predictions, errors: The outcome of the first five rows, as JSON Lines would hold it.
+    """
+
+    model: str
+    signature: str
+    keys: Sequence[str]
+    keep: Sequence[str]
+    feeds: dict[str, list[str]]
+    unused: list[str]
+    absent: list[str]
+    output_columns: list[str]
+    output_format: str
+    files: int
+    bytes: int
+    input_formats: list[str]
+    runner: str
+    workers: int | None
+    splits: int
+    predictions: list[dict[str, Any]]
+    errors: list[dict[str, Any]]
+    warnings: list[str]
+
+
+def dry_run(
+    model: str,
+    inputs: Patterns,
+    output: str | None = None,
+    *,
+    beam_options: Sequence[str] = (),
+    **options: Any,
+) -> DryRun:
+    """Takes the arguments of `batch_predict`, and raises the same errors for a mistake in them."""
+    scoring, connection, rows, reading, writing, running = group_keywords(options, *OPTION_CLASSES)
+    warnings, earlier_output = Warnings(), []
+    storage.configure(beam_options)
+    if output is not None:
+        destination = Destination(output, running)
+        destination.inspect()
+        earlier_output = destination.earlier_output()
+    files = find_inputs(inputs, as_files=reading.input_format == "files", exclude=earlier_output)
+    spec = ScoringSpec(os.fspath(model), scoring, connection).pinned()
+    spec = spec_for_files(spec, spec.read_signature(), reading, rows)
+    runner = runner_of(beam_options)
+    workers = None if runner else running.workers or default_worker_count(spec, files)
+
+    with contextlib.closing(spec.open(warn=warnings.add)) as scorer:
+        mapping = scorer.mapping
+        reader = make_reader(mapping, reading, rows, len(files))
+        planned_for = workers or ClusterWorkers.size
+        splitter = Splitter(reader, files, planned_for, running.split_size, warnings.add)
+        sniffed = list(splitter.sniffed.values())
+        part = make_part_spec(mapping, sniffed, writing, rows)
+        first_rows = replace(
+            reader, rows=replace(rows, limit=min(rows.limit or _ROWS_SHOWN, _ROWS_SHOWN))
+        )
+        split = Split(0, files, Extent(), 0, sniffed[0])
+        predictions, errors = _score(scorer, first_rows, split, part, warnings.add)
+
+    present = reader.present_columns(next((s for s in sniffed if s.columns), sniffed[0]))
+    return DryRun(
+        model=spec.model,
+        signature=mapping.signature.name,
+        keys=mapping.keys,
+        keep=mapping.keep,
+        feeds={
+            name: ["(whole records)" if column == SERIALIZED else column for column in columns]
+            for name, columns in mapping.inputs.sources(present).items()
+        },
+        unused=[] if SERIALIZED in present else mapping.inputs.unused(present),
+        absent=mapping.inputs.absent(present),
+        output_columns=list(part.types),
+        output_format=writing.output_format,
+        files=len(files),
+        bytes=sum(file.size for file in files),
+        input_formats=sorted(
+            {s.source.format or "empty" if s.source else "files" for s in sniffed}
+        ),
+        runner=runner or "local",
+        workers=workers,
+        splits=splitter.estimate(),
+        predictions=predictions,
+        errors=errors,
+        warnings=list(warnings.values()),
+    )
+
+
+def _score(
+    scorer: Scorer, reader: InputReader, split: Split, part: PartSpec, warn: Warn
+) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    part = replace(part, format="jsonl", spreadsheet_safe=False)
+    predictions, errors = io.BytesIO(), io.BytesIO()
+    with contextlib.closing(open_writer(part, predictions, warn)) as writer:
+        for batch in reader.read(split, warn):
+            for scored in scorer.score(batch.rows):
+                write_scored(scored, part, writer)
+                errors.write(error_lines(part, *failed_rows(batch, scored, part)))
+    scorer.warn_of_findings()
+    good, bad = ([*map(json.loads, file.getvalue().splitlines())] for file in (predictions, errors))
+    return good, bad

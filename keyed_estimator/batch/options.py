@@ -1,0 +1,93 @@
+"""The options that say how a file job runs."""
+
+import re
+from dataclasses import dataclass
+
+from keyed_estimator.core.errors import UsageError
+from keyed_estimator.core.options import check_options, option
+
+
+@dataclass(frozen=True)
+class RowOptions:
+    """Which rows of the input files are scored, and what identifies them."""
+
+    row_key: bool = option(
+        False, kind="switch", help="add the key row_key, made of the file's name and record number"
+    )
+    limit: int | None = option(
+        kind="int", metavar="N", minimum=1, help="score only the first N rows of the input"
+    )
+
+    def __post_init__(self) -> None:
+        check_options(self)
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """How the job runs, and when it counts as failed. None of these changes a prediction."""
+
+    workers: int | None = option(
+        kind="int",
+        metavar="N",
+        minimum=1,
+        stored=False,
+        help="worker processes (default: one per 32 MiB of input, limited by CPUs and memory)",
+    )
+    split_size: int | None = option(
+        kind="int",
+        metavar="BYTES",
+        minimum=1,
+        stored=False,
+        help="bytes of input for each part (default: an even share per worker, at most 32 MiB)",
+    )
+    max_errors: int | str = option(
+        0,
+        metavar="N|P%",
+        stored=False,
+        help="how many bad rows still allow exit 0, as a count or a percentage (default: 0)",
+    )
+    strict: bool = option(
+        False,
+        kind="switch",
+        stored=False,
+        help="exit 3, with no _SUCCESS, if the job warns about its data or results",
+    )
+    resume: bool = option(
+        False, kind="switch", stored=False, help="continue the job in the output folder"
+    )
+    overwrite: bool = option(
+        False,
+        kind="switch",
+        stored=False,
+        help="replace the job in the output folder once the new one succeeds; other files stay",
+    )
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        self.error_limit()
+        if self.resume and self.overwrite:
+            raise UsageError("--resume and --overwrite contradict each other. Choose one.")
+
+    def error_limit(self) -> "ErrorLimit":
+        match = re.fullmatch(r"(\d+)|(\d*\.?\d+)%", str(self.max_errors).strip())
+        if not match or float(match[2] or 0) > 100:
+            raise UsageError(
+                f"--max-errors is {self.max_errors!r}. "
+                "Give a count or a percentage, such as 10 or 0.5%."
+            )
+        return ErrorLimit(float(match[1] or match[2]), is_percent=match[2] is not None)
+
+
+@dataclass(frozen=True)
+class ErrorLimit:
+    """How many rows may fail: a count, or a percentage of all rows."""
+
+    amount: float
+    is_percent: bool
+
+    def allows(self, failed: int, total: int) -> bool:
+        return failed * 100 <= self.amount * total if self.is_percent else failed <= self.amount
+
+    @property
+    def allows_every_row(self) -> bool:
+        return self.allows(10**12, 10**12)

@@ -1,0 +1,103 @@
+"""Keeps a batch of Parquet rows within a memory limit.
+
+A row group's size does not show how large its rows are, because a dictionary stores a long text
+once, however many rows repeat it.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+_MAX_ROWS = 32768
+_TARGET_BYTES = 8 << 20
+_MAX_DECODED_BYTES = 32 << 20
+# A chunk of at most this size holds only a dictionary and its indices. In a larger one the writer
+# has given up on the dictionary, and Arrow would copy all the values so far into every batch.
+_DICTIONARY_BYTES, _INDEX_BYTES = 1 << 20, 3
+
+
+class BatchPlan(NamedTuple):
+    """How to read one row group: the rows in a batch, and the columns to leave as dictionaries."""
+
+    rows: int
+    dictionaries: list[str]
+
+
+def plan(open_reader: Callable[..., Any], footer: Any, index: int, names: list[str]) -> BatchPlan:
+    """Plans the reading of some columns of a row group.
+
+    Args:
+        open_reader: Returns a `ParquetFile` with the given options.
+    """
+    group = footer.row_group(index)
+    if is_small(group):
+        return BatchPlan(_MAX_ROWS, [])
+    wanted, size = set(names), 0
+    dictionaries, unknown = [], []
+    for chunk in map(group.column, range(group.num_columns)):
+        path = chunk.path_in_schema
+        if path not in wanted and path.partition(".")[0] not in wanted:
+            continue
+        size += max(chunk.total_uncompressed_size, 4 * chunk.num_values)
+        if chunk.physical_type == "BYTE_ARRAY" and any("DICT" in e for e in chunk.encodings):
+            limit = _DICTIONARY_BYTES + _INDEX_BYTES * chunk.num_values
+            is_all_indices = path in wanted and chunk.total_uncompressed_size <= limit
+            (dictionaries if is_all_indices else unknown).append(chunk)
+    rows = min(_MAX_ROWS, _TARGET_BYTES * group.num_rows // max(size, 1))
+    for chunk in unknown:
+        longest = _longest_entry(open_reader, index, chunk.path_in_schema)
+        row_bytes = longest * max(1, chunk.num_values // group.num_rows)
+        rows = min(rows, 4 * _MAX_DECODED_BYTES // max(row_bytes, 1))
+    return BatchPlan(max(rows, 1), [chunk.path_in_schema for chunk in dictionaries])
+
+
+def is_small(group: Any) -> bool:
+    """Returns whether a row group is small even if every row repeats all of its bytes."""
+    return group.num_rows * group.total_byte_size <= _MAX_DECODED_BYTES
+
+
+def slices(batch: pa.RecordBatch, start: int, stop: int) -> Iterator[tuple[int, int]]:
+    """Divides a batch's rows into runs that stay small when their dictionaries are decoded."""
+    encoded = [
+        (pc.binary_length(column.dictionary), column.indices)
+        for column in batch.columns
+        if _is_text_dictionary(column.type)
+    ]
+    longest_row = sum(pc.max(lengths).as_py() or 0 for lengths, _ in encoded)
+
+    def divide(a: int, b: int) -> Iterator[tuple[int, int]]:
+        sizes = (pc.sum(lengths.take(indices[a:b])).as_py() or 0 for lengths, indices in encoded)
+        if (
+            b - a == 1
+            or longest_row * (b - a) <= _MAX_DECODED_BYTES
+            or sum(sizes) <= _MAX_DECODED_BYTES
+        ):
+            yield a, b
+        else:
+            yield from divide(a, (a + b) // 2)
+            yield from divide((a + b) // 2, b)
+
+    return divide(start, stop) if start < stop else iter(())
+
+
+def is_leaf_of(path: str, name: str) -> bool:
+    """Returns whether a Parquet leaf column belongs to a top-level column."""
+    return path == name or path.startswith(f"{name}.")
+
+
+def _is_text_dictionary(type_: pa.DataType) -> bool:
+    texts = pa.string(), pa.binary(), pa.large_string(), pa.large_binary()
+    return pa.types.is_dictionary(type_) and type_.value_type in texts
+
+
+def _longest_entry(open_reader: Callable[..., Any], group: int, path: str) -> int:
+    """Returns the size of the longest value in a chunk's dictionary. One row brings it all."""
+    reader = open_reader(read_dictionary=[path])
+    values = next(reader.iter_batches(1, [group], [path], use_threads=False)).column(0)
+    while values.type.num_fields:  # A list, a map or a struct, with one leaf below it.
+        values = values.field(0) if pa.types.is_struct(values.type) else values.values
+    if not _is_text_dictionary(values.type):
+        return 0
+    return pc.max(pc.binary_length(values.dictionary)).as_py() or 0

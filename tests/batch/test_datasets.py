@@ -1,0 +1,203 @@
+"""Partition folders, tables, many small files, and folders of files that are each one row."""
+
+import gzip
+import json
+import shutil
+
+import deltalake
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import tensorflow as tf
+
+from keyed_estimator import UsageError, batch_predict, verify
+from keyed_estimator.formats.source import Source
+from tests import exports, jobs, stores
+
+
+@pytest.fixture(scope="module")
+def echo(tmp_path_factory):
+    features = {
+        "age": tf.io.FixedLenFeature([], tf.float32, 0.0),
+        "city": tf.io.FixedLenFeature([], tf.string, "none"),
+    }
+    return exports.example_model(
+        tmp_path_factory.mktemp("echo") / "1",
+        features,
+        lambda parsed: {"years": parsed["age"], "y": parsed["city"]},
+    )
+
+
+def write(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.suffix == ".parquet":
+        pq.write_table(pa.Table.from_pylist(rows), path)
+    elif path.suffix == ".tfrecord":
+        jobs.write_tfrecord(path, rows)
+    elif path.suffix == ".csv":
+        lines = [rows[0], *(map(str, row.values()) for row in rows)]
+        path.write_text("".join(",".join(line) + "\n" for line in lines))
+    else:
+        text = "".join(json.dumps(row) + "\n" for row in rows).encode()
+        path.write_bytes(gzip.compress(text) if path.suffix == ".gz" else text)
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet", "tfrecord"])
+def test_partition_folders_give_features_keys_and_kept_columns(predict, echo, tmp_path, suffix):
+    files = {
+        "_day=007/City=Oslo": {"id": "a", "age": 1.0},
+        "_day=007/City=S%C3%A3o Paulo%2FSP": {"id": "b", "age": 2.0},
+        "_day=007/City=__HIVE_DEFAULT_PARTITION__": {"id": "c", "age": 3.0},
+        "_day=008/City=Oslo": {"id": "d", "age": 4.0, "city": "the file wins"},
+        "_day=009/age=5/city=Rome": {"id": "e"},
+        "_temporary/_day=009/city=Rome": {"id": "not data"},
+    }
+    for folder, row in files.items():
+        write(tmp_path / "rows" / folder / f"part-0.{suffix}", [row])
+    result = predict(None, name="rows", model=echo, key="id,_day")
+    assert [(r["id"], r["_day"], r["years"], r["y"]) for r in result.rows] == [
+        ("a", "007", 1.0, "Oslo"),
+        ("b", "007", 2.0, "São Paulo/SP"),
+        ("c", "007", 3.0, "none"),
+        ("d", "008", 4.0, "the file wins"),
+        ("e", "009", 5.0, "Rome"),
+    ]
+    assert result.stderr == "" and jobs.manifest(result.out)["format_version"] == 2
+
+
+@pytest.fixture(scope="module")
+def delta_table(tmp_path_factory):
+    """Ten rows were written, three deleted, and one added along with the column `age`."""
+    folder = tmp_path_factory.mktemp("delta") / "table"
+    rows = pa.table({"id": list(range(10)), "city": ["Oslo", "São Paulo/SP"] * 5})
+    deltalake.write_deltalake(folder, rows, partition_by="city")
+    deltalake.DeltaTable(folder).delete("id < 3")
+    added = pa.table({"id": [10], "city": pa.array([None], pa.string()), "age": [9.0]})
+    deltalake.write_deltalake(folder, added, mode="append", schema_mode="merge")
+    return folder
+
+
+LIVE = {i: "São Paulo/SP" if i % 2 else "Oslo" for i in range(3, 10)} | {10: "none"}
+
+
+@pytest.mark.parametrize(
+    ("pattern", "ids"), [("", LIVE), ("..", LIVE), ("*/*.parquet", LIVE), ("city=Oslo", [4, 6, 8])]
+)
+def test_a_delta_table_gives_only_its_live_rows(delta_table, echo, tmp_path, pattern, ids):
+    batch_predict(echo, delta_table / pattern, tmp_path, keys="id", keep="age")
+    assert jobs.by_key(tmp_path) == {i: LIVE[i] for i in ids}
+    assert jobs.by_key(tmp_path, value="age") == {i: 9.0 if i == 10 else None for i in ids}
+    assert verify(tmp_path).ok
+
+
+def test_a_delta_table_is_read_from_a_bucket(delta_table, echo, s3, tmp_path):
+    batch_predict(echo, stores.upload(delta_table, f"{s3}/table"), tmp_path, keys="id")
+    assert jobs.by_key(tmp_path) == LIVE
+
+
+def test_a_delta_feature_that_hides_rows_is_refused_by_name(delta_table, echo, tmp_path):
+    table = shutil.copytree(delta_table, tmp_path / "table")
+    features = {"readerFeatures": ["deletionVectors"], "writerFeatures": ["deletionVectors"]}
+    protocol = {"protocol": {"minReaderVersion": 3, "minWriterVersion": 7, **features}}
+    (table / "_delta_log" / f"{3:020}.json").write_text(json.dumps(protocol))
+    with pytest.raises(UsageError, match=r"(?i)deletionVectors"):
+        batch_predict(echo, table, tmp_path / "out", keys="id")
+
+
+@pytest.mark.parametrize("pattern", ["", "data", "data/*.parquet"])
+@pytest.mark.parametrize(
+    ("marker", "kind"),
+    [("metadata/v1.metadata.json", "Iceberg"), (".hoodie/hoodie.properties", "Hudi")],
+)
+def test_other_table_formats_are_refused_by_name(echo, tmp_path, pattern, marker, kind):
+    write(tmp_path / "table/data/0.parquet", [{"id": "a", "age": 1.0}])
+    write(tmp_path / "table" / marker, [{}])
+    with pytest.raises(UsageError, match=f"table is an Apache {kind} table"):
+        batch_predict(echo, tmp_path / "table" / pattern, tmp_path / "out", keys="id")
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "jsonl.gz", "parquet", "tfrecord"])
+def test_many_small_files_share_a_part_and_keep_their_own_places(
+    doubler, tmp_path, suffix, monkeypatch
+):
+    expected = {}
+    for number in range(200):
+        name = f"shard={number % 2}/{number:03}.{suffix}"
+        rows = [{"id": f"k{number}-{i}", "x": 1000.0 + 3 * number + i} for i in range(3)]
+        if number == 150:
+            rows[1]["x"] = 666.0
+        write(tmp_path / "rows" / name, rows)
+        for record, row in enumerate(rows, 1):
+            expected[f"{name}:{record}"] = (row["id"], str(number % 2), 2 * row["x"])
+    sniffed, sniff = [], Source.sniff
+    monkeypatch.setattr(Source, "sniff", lambda *args: sniffed.append(args) or sniff(*args))
+    out = tmp_path / "out"
+    result = batch_predict(
+        doubler, tmp_path / "rows", out, row_key=True, keep=["id", "shard"], max_errors=1
+    )
+    assert len(result.parts) == 1 and (len(sniffed) < 70 or suffix == "tfrecord")
+    del expected[f"shard=0/150.{suffix}:2"]
+    assert {r["row_key"]: (r["id"], r["shard"], r["y"]) for r in jobs.predictions(out)} == expected
+    (error,) = jobs.errors(out)
+    line = {"csv": 3, "jsonl": 2, "jsonl.gz": 2}.get(suffix)
+    assert (error["file"], error["record"], error.get("line")) == (f"shard=0/150.{suffix}", 2, line)
+    assert verify(out, rescore=5).ok and jobs.manifest(out)["format_version"] == 2
+
+
+ODD_FILES = {
+    "other order": "x,id\n{x},{id}\n",
+    "semicolons": "id;x\n{id};{x},0\n",
+    "no line end": "id,x\n{id},{x}",
+    "crlf and blanks": "id,x\r\n\r\n{id},{x}\r\n",
+    "a blank line of spaces": "id,x\n  \n{id},{x}\n",
+    "an open quote": 'id,x\n{id},{x}\n"open,1\n',
+    "a quoted key": 'id,x\n"{id}",{x}\n',
+    "json": '{{"id": "{id}", "x": {x}}}\n',
+}
+
+
+def test_odd_files_among_many_are_read_as_they_are_alone(predict, tmp_path):
+    (tmp_path / "rows").mkdir()
+    odd = dict(zip(range(10, 250, 30), ODD_FILES.values(), strict=True))
+    for i in range(250):
+        text = odd.get(i, "id,x\n{id},{x}\n").format(id=f"k{i}", x=i + 1000)
+        (tmp_path / f"rows/{i:03}.csv").write_text(text)
+    (tmp_path / "rows/100-empty.csv").touch()
+    result = predict(None, "--split-size", 200_000, name="rows")
+    assert result.y == jobs.doubled_numbers(250) and len(jobs.manifest(result.out)["parts"]) == 3
+    assert [(e["file"], e["record"], e["line"]) for e in result.errors] == [("160.csv", 2, 3)]
+
+    (tmp_path / "rows/001.csv").write_text("id,z\na,1\n")
+    refused = predict(None, name="rows", output="refused")
+    assert refused.code == 2 and "001.csv has no column 'x'" in refused.stderr
+
+
+@pytest.fixture(scope="module")
+def image_width(tmp_path_factory):
+    def width(image):
+        shapes = tf.map_fn(lambda one: tf.shape(tf.io.decode_png(one)), image, tf.int32)
+        return {"y": shapes[:, 1]}
+
+    return exports.export_function(
+        tmp_path_factory.mktemp("m") / "1", width, image=(tf.string, [None])
+    )
+
+
+def test_a_folder_of_images_is_scored_a_file_a_row(predict, cli, image_width, tmp_path):
+    for name, width in {"kind=cat/a.png": 2, "kind=dog/b.png": 3, "kind=dog/cut.png": 0}.items():
+        (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
+        image = tf.io.encode_png(tf.zeros([1, width or 1, 3], tf.uint8)).numpy()
+        (tmp_path / "in" / name).write_bytes(image if width else image[:20])
+    (tmp_path / "in/.DS_Store").touch()
+    refused = predict(None, name="in", model=image_width, key=None)
+    assert refused.code == 2 and "--input-format files" in refused.stderr
+
+    flags = ["--input-format", "files", "--keep", "kind", "--max-errors", 1]
+    result = predict(None, *flags, name="in", model=image_width, key=None)
+    assert result.rows == [
+        {"path": "kind=cat/a.png", "kind": "cat", "y": 2},
+        {"path": "kind=dog/b.png", "kind": "dog", "y": 3},
+    ]
+    assert [e["key"] for e in result.errors] == [{"path": "kind=dog/cut.png"}]
+    assert predict(None, *flags, "--resume", name="in", model=image_width, key=None).code == 0
+    assert cli("verify", result.out, "--rescore", 2)[0] == 0
