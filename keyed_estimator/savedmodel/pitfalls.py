@@ -136,9 +136,9 @@ def _check_warmup(export_dir: str, signatures: Mapping[str, Signature]) -> Found
 
 
 def _check_inputs(signature: Signature, graph: Graph, feeds: list[str]) -> Found:
-    for tensor, count in Counter(map(canonical, feeds)).items():
+    for fed, count in Counter(map(canonical, feeds)).items():
         if count > 1:
-            names = [n for n, t in signature.inputs.items() if canonical(t.tensor_name) == tensor]
+            names = [n for n, t in signature.inputs.items() if canonical(t.tensor_name) == fed]
             yield (
                 "fed_twice",
                 f"The inputs {quoted(names)} are the same tensor, which TensorFlow Serving refuses "

@@ -107,7 +107,7 @@ class _Samples:
         if structure := self._structure(name):
             return structure
         if name == self._signature.example_input:
-            value = self._example()
+            value: Any = self._example()
         else:
             value = self._csv_line(tensor) or self._value(name, tensor.dtype)
         return _Filled(to_json_value(value), self._shape(tensor))

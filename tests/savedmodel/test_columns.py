@@ -242,6 +242,17 @@ def test_a_feature_keeps_its_name_unless_python_cannot_load_that(export, cli, tm
         assert run(tmp_path / "o", "j", feeds | {"id": IDS[:1]})["y"].tolist() == [9876543210]
 
 
+def test_a_feature_of_shape_1_takes_a_scalar_and_may_be_the_key(tmp_path):
+    features = dict.fromkeys(["id", "n"], tf.io.FixedLenFeature([1], tf.int64))
+    model = exports.example_model(tmp_path / "in", features, lambda f: {"y": f["id"] + f["n"]})
+    copy = add_keys(model, tmp_path / "out", "id", as_="json", columns="n")
+    signature = read_signatures(str(copy))["json"]
+    assert {t.shape for t in [*signature.inputs.values(), signature.outputs["id"]]} == {(None,)}
+    for run in LOADERS:
+        got = run(copy, "json", {"id": np.array([10, 20]), "n": np.array([1, 2])})
+        assert (got["id"].tolist(), got["y"].tolist()) == ([10, 20], [[11], [22]])
+
+
 def parse_x(serialized):
     return tf.io.parse_single_example(serialized, {"x": tf.io.FixedLenFeature([], tf.float32)})["x"]
 

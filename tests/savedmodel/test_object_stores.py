@@ -1,5 +1,7 @@
 """`inspect`, `add-key` and `serve` on `s3://` and `gs://`."""
 
+from pathlib import Path
+
 import pytest
 
 from keyed_estimator import UsageError, add_keys, storage
@@ -32,9 +34,11 @@ def test_a_model_is_keyed_inspected_and_served_from_a_bucket(bucket, source, cli
             return row[key], row["index"]
 
         assert predict("id") == ("a", 1)
+        first_copy = Path(storage.local_copy(f"{bucket}/keyed/1"))
         assert add_keys(model, f"{bucket}/keyed/2", "name") == f"{bucket}/keyed/2"
         server.poll()
         assert (predict("name"), states(server)) == (("a", 1), {2: "AVAILABLE", 1: "END"})
+        assert not first_copy.exists()
 
 
 def test_a_folder_in_use_and_the_source_are_refused(s3, doubler):

@@ -80,7 +80,9 @@ def choose_columns(
             _check_width(name, width, features, step, is_key=name in keys)
         elif step > 1:
             width = step
-        row_shape = feature.shape or (() if width is None else (width,))
+        row_shape = (width,) if width else feature.shape or ()
+        if not width and math.prod(row_shape) == 1:  # A numeric column declares the shape [1].
+            row_shape = ()
         spec = Spec(tf.as_dtype(feature.dtype), (fixed_batch_size(source), *row_shape))
         column = Column(name, spec, feature.required, nullable and name not in keys, bool(width))
         columns[name if name in keys else _claim_input_name(name, taken)] = column

@@ -214,6 +214,7 @@ def _edit(
                 f"those are {quoted(outputs)}. Rename the key."
             )
     specs = {key: _spec(source, key, dtype) for key, dtype in keys.items()}
+    specs |= {key: column.spec for key, column in (columns or {}).items() if key in specs}
     edit = Edit(source, name, specs, outputs, replaces, columns or {})
     if reserved := list(filter(keyword.iskeyword, edit.new_inputs)):
         raise UsageError(

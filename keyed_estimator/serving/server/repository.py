@@ -165,18 +165,18 @@ class Repository:
         try:
             loaded = load(path, self._settings, self._compatibility)
         except Exception as error:  # Whatever a broken export raises, the others must keep serving.
+            storage.discard_local_copy(path)
             retries = model.failures[version].retries + 1 if version in model.failures else 0
             model.failures[version] = _Failure(files, retries, time.monotonic())
             self._set_state(model, version, State("END", str(error)))
             return f"Version {version} of {name!r} failed to load. {error}"
         model.failures.pop(version, None)
-        servable = Servable(
-            name,
-            version,
-            loaded,
-            self._compatibility,
-            lambda: self._set_state(model, version, State("END")),
-        )
+
+        def on_freed() -> None:
+            storage.discard_local_copy(path)
+            self._set_state(model, version, State("END"))
+
+        servable = Servable(name, version, loaded, self._compatibility, on_freed)
         with self._lock:
             model.loaded[version], model.states[version] = servable, State("AVAILABLE")
         _log.info("Loaded version %d of %r from %s.", version, name, path, extra=_fields(servable))
