@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     columns = args.columns and [name.strip() for word in args.columns for name in word.split(",")]
-    if not args.keys and columns is None:  # This mistake need not wait for TensorFlow to load.
+    if not args.keys and columns is None:  # Checked before TensorFlow's slow import.
         raise UsageError("add-key needs --key NAME, as in --key id or --key id:int64.")
 
     from keyed_estimator.savedmodel.add_keys import write_keyed_copy

@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
         setting.name: getattr(args, setting.name) for setting in dataclasses.fields(Settings)
     }
     settings["saved_model_tags"] = args.saved_model_tags or Settings.saved_model_tags
-    Settings(**settings)  # A wrong flag need not wait for TensorFlow to load.
+    Settings(**settings)  # Checks the flags before TensorFlow's slow import.
 
     from keyed_estimator.serving.server.embedded import Server
 
@@ -53,14 +53,14 @@ def run(args: argparse.Namespace) -> int:
         sys.stdout.flush()
         _log.info("Ready. Stop with Ctrl-C or SIGTERM.")
         while not signals:
-            time.sleep(0.1)  # A signal that lands on another thread would not end a longer wait.
+            time.sleep(0.1)  # Poll, as a signal sent to another thread would not end a wait.
         _log.info("Finishing the requests in progress. A second signal stops at once.")
     return 0
 
 
 @contextlib.contextmanager
 def _caught_signals() -> Iterator[list[int]]:
-    """The first SIGTERM or SIGINT goes into the list, and a second one ends the process."""
+    """Records the first SIGTERM or SIGINT in the list. A second one ends the process."""
     caught: list[int] = []
 
     def handle(received: int, _: object) -> None:

@@ -39,7 +39,7 @@ class Keys:
         keys = self._select(features)
         predictions = spec.predictions
         if not isinstance(predictions, Mapping):
-            predictions = {"output": predictions}  # As an export names a bare tensor.
+            predictions = {"output": predictions}  # An export gives a bare tensor this name too.
         keyed = _with_keys(predictions, keys, predictions, "a prediction")
         if not all(isinstance(name, str) for name in predictions):
             keyed = {_Name(n) if n in keys else n: tensor for n, tensor in keyed.items()}

@@ -95,7 +95,7 @@ def may_be_batched(shape: Shape | None) -> bool:
 
 
 def likeliest_batched(tensors: Mapping[Any, Spec]) -> list[Any]:
-    """Names the tensors that are the best evidence of the number of rows.
+    """Returns the names of the tensors whose first dimension is most likely the batch.
 
     Numeric tensors are preferred, because text is costly to compute when it was not requested.
     """

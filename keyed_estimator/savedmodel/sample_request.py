@@ -30,7 +30,7 @@ _MESSAGE_DECODERS = {
 _WORD = "1"
 _SPECIAL_TOKENS = ("", "[UNK]", "[PAD]", "<unk>", "<pad>", -1)
 
-# For a dimension that the model leaves open: enough to survive its convolutions and pooling.
+# Sizes for dimensions that the model leaves open, large enough for convolutions and pooling.
 _IMAGE_SIDE = 224
 _SEQUENCE_LENGTH = 8
 
@@ -152,7 +152,7 @@ class _Samples:
         if self._ops.isdisjoint(_IMAGE_DECODERS):
             # The empty text is a valid message of every type.
             return _WORD if self._ops.isdisjoint(_MESSAGE_DECODERS) else ""
-        # Each decoder takes either format, but only a JPEG has a header to crop by.
+        # Each decoder takes either format, but the ops that crop need a JPEG.
         jpeg_only = not self._ops.isdisjoint({"DecodeAndCropJpeg", "ExtractJpegShape"})
         with tf.Graph().as_default(), tf.compat.v1.Session() as session:
             encode = tf.io.encode_jpeg if jpeg_only else tf.io.encode_png

@@ -1,1 +1,1 @@
-"""The steps of `add_keys`: plan, edit the graph and the objects, rewrite warm-up, copy."""
+"""The steps of `add_keys`: plan the edits, apply them, adapt the warm-up file, and write."""

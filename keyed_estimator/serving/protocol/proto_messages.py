@@ -114,7 +114,7 @@ def _filler_bytes(values: list[Any], count: int, dtype: tf.DType) -> int:
 
 
 def _unpack_strings(content: bytes, count: int) -> np.ndarray:
-    """Packed text is every length as a varint, and then every value."""
+    """Reads packed strings, which are all the lengths as varints and then all the values."""
     lengths: list[int] = []
     start = length = shift = 0
     while len(lengths) < count and start < len(content) and shift < 35:

@@ -129,7 +129,7 @@ class Repository:
         return self._models[name]
 
     def _update(self, model: _Model, config: ModelConfig) -> list[str]:
-        """Loads, then moves the labels, then unloads, so that no request finds a gap."""
+        """Loads, then moves the labels, then unloads, so that a version is always available."""
         if not storage.is_folder(config.base_path):
             return []  # Keep serving: the mount may be lost, or the folder is being replaced.
         paths = _versions(config.base_path)
@@ -140,7 +140,7 @@ class Repository:
         errors = [error for v in to_load if (error := self._load(model, v, paths[v]))]
         surplus = sorted(model.loaded.keys() - wanted)
         if wanted and not model.loaded.keys() & wanted:
-            surplus = surplus[:-1]  # Nothing has replaced it yet.
+            surplus = surplus[:-1]  # Keep the newest old version until a new one has loaded.
         with self._lock:
             model.config = config
         self._unload(model, surplus)
@@ -223,7 +223,7 @@ def _resolve_base_path(config: ModelConfig, *, any_label: bool) -> ModelConfig:
 
 
 def _versions(base_path: str) -> dict[int, str]:
-    """A bare SavedModel is the version that its folder's name says, or else version 1."""
+    """Maps versions to paths. A bare SavedModel's version is its folder's number, or else 1."""
     if is_saved_model(base_path):
         leaf = os.path.basename(base_path)
         return {int(leaf) if leaf.isdecimal() and int(leaf) <= MAX_VERSION else 1: base_path}

@@ -49,7 +49,7 @@ _CORS_HEADERS = {
 _SMALL_BYTES = 16 << 10
 # The bodies in memory may together take this many times --max_request_bytes.
 _LARGEST_BODIES = 8
-# A caller that does not read its reply loses it after this long.
+# The connection is closed if the caller has not read its reply after this long.
 _SEND_SECONDS = 60
 
 
@@ -94,9 +94,9 @@ class RestServer:
             app,
             access_log=None,
             logger=_log,
-            auto_decompress=False,  # `_inflate` does it, within the limit.
-            handler_cancellation=True,  # Work whose caller has left is dropped.
-            shutdown_timeout=0.1,  # `_drain` has waited by then.
+            auto_decompress=False,  # `_inflate` decompresses, and enforces the size limit.
+            handler_cancellation=True,  # Work is dropped when its caller disconnects.
+            shutdown_timeout=0.1,  # `_drain` has already waited for requests.
         )
         await self._runner.setup()
         await web.TCPSite(self._runner, host, port, backlog=1024).start()

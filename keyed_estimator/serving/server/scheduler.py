@@ -206,7 +206,7 @@ class Scheduler:
         if not _matches_rows(task.work, feeds, outputs, rows) or any(
             array.shape[1:] != task.slices[0][name].shape[1:] for name, array in outputs.items()
         ):
-            self._run_alone(task)  # The slices would not add up to the whole.
+            self._run_alone(task)  # The slices cannot be joined, so run it whole.
         elif start + rows < task.rows:
             self._enqueue(task, task)
         else:
@@ -256,11 +256,11 @@ def _stopping() -> Refusal:
 
 
 def _finish(task: _Task, outputs: Arrays) -> None:
-    with contextlib.suppress(InvalidStateError):  # Its caller gave up.
+    with contextlib.suppress(InvalidStateError):  # The future was cancelled.
         task.future.set_result(outputs)
 
 
 def _fail(tasks: Sequence[_Task], error: Exception) -> None:
     for task in tasks:
-        with contextlib.suppress(InvalidStateError):  # It has its answer, or its caller gave up.
+        with contextlib.suppress(InvalidStateError):  # The future is done or cancelled.
             task.future.set_exception(error)

@@ -94,7 +94,7 @@ class Settings:
             raise UsageError(
                 "There is nothing to serve. Pass --model_base_path or --model_config_file."
             )
-        if not self.host:  # To a socket it means every address, which must never be an accident.
+        if not self.host:  # A socket would read this as every address.
             raise UsageError("--host is empty. To listen on every address, pass 0.0.0.0.")
         if not self.model_name or set(self.model_name) & set("/:"):
             raise UsageError(
