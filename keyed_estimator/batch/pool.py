@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any, Self
 
 from keyed_estimator import storage
-from keyed_estimator.batch import processes
+from keyed_estimator.batch import child, processes
 from keyed_estimator.batch.executor import open_executor
 from keyed_estimator.batch.folder import OutputFolder
 from keyed_estimator.batch.inputs import InputFile
@@ -28,6 +28,7 @@ from keyed_estimator.formats.ranges import Boundary
 from keyed_estimator.scoring.spec import ScoringSpec
 
 _BYTES_PER_WORKER = 32 << 20
+_PACKING_RATIO, _FILE_COST_BYTES = 4, 4 << 10
 _PROCESS_BYTES = 1 << 30
 _MAX_DEFAULT_WORKERS = 8
 # How long a stopped job waits for a call of the model that runs in the launcher's own process.
@@ -46,13 +47,19 @@ def default_worker_count(spec: ScoringSpec, files: Sequence[InputFile]) -> int:
     """Returns one worker per 32 MiB of input, limited by the CPU count and by memory."""
     if os.path.exists("/dev/nvidiactl"):  # The first process takes all of a GPU's memory.
         return 1
-    size = sum(file.size for file in files)
+    size = sum(map(_work_bytes, files))
     count = min(usable_cores(), _MAX_DEFAULT_WORKERS, size // _BYTES_PER_WORKER)
     if count > 1 and hasattr(os, "sysconf"):
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         weights = 0 if spec.is_served else sum(f.size for f in storage.files_below(spec.model))
         count = min(count, memory // 2 // (_PROCESS_BYTES + weights))
     return max(1, count)
+
+
+def _work_bytes(file: InputFile) -> int:
+    """Returns about how many bytes of plain text would take as long to score as this file."""
+    is_packed = file.path.endswith((".parquet", ".gz", ".zst", ".bz2", ".xz"))
+    return file.size * (_PACKING_RATIO if is_packed else 1) + _FILE_COST_BYTES
 
 
 class LocalWorkers:
@@ -188,7 +195,7 @@ class _Service:
     def __init__(
         self,
         check: Callable[[], None] = lambda: None,
-        progress: ReportProgress = processes.send_event,
+        progress: ReportProgress = child.send_event,
     ) -> None:
         self.progress = progress
         self._check = check

@@ -9,27 +9,29 @@ import contextlib
 import json
 import logging
 import os
-import pickle
-import queue
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
-import traceback
+import time
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
-from pkgutil import resolve_name
 from typing import Any
 
-from keyed_estimator.core.errors import JobError, KeyedEstimatorError
-from keyed_estimator.core.process import spare_the_collector
+from keyed_estimator.batch import child
+from keyed_estimator.core.errors import JobError
 
 # Unlike multiprocessing, this does not run the user's script again.
-_START = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import main; main(sys.argv[1])"
-
-_replies: Connection | None = None
-_replying = threading.Lock()
+_START = (
+    "import json, sys; sys.path[:] = sys.argv[2:]; "
+    f"from {child.__name__} import main; main(*json.loads(sys.argv[1]))"
+)
+_EXIT_SECONDS = 3.0
+_THREADED_MODULES = {
+    *("tensorflow", "apache_beam", "grpc", "polars", "deltalake"),
+    "keyed_estimator.storage.clouds",
+}
 
 
 class WorkerProcess:
@@ -45,7 +47,7 @@ class WorkerProcess:
 
         Args:
             doing: What the call does, for the message if the worker dies.
-            on_event: Called with the arguments of each `send_event` during the call.
+            on_event: Called with the arguments of each `child.send_event` during the call.
         """
         with contextlib.suppress(BrokenPipeError):  # The read below finds out why.
             self._requests.send((method, args))
@@ -102,26 +104,37 @@ class ProcessGroup:
             requests, replies, exit_status = os.pipe(), os.pipe(), os.pipe()
             self.workers.append(WorkerProcess(requests[1], replies[0], exit_status[0], logged))
             theirs += [requests[0], replies[1], exit_status[1]]
-        settings = json.dumps([service, preload, theirs])
-        self._parent = subprocess.Popen(
-            [sys.executable, "-c", _START, settings, *sys.path],
-            stdin=subprocess.DEVNULL,
-            stdout=2,  # A model may print, and the launcher's stdout is for results.
-            pass_fds=theirs,
-            env=os.environ | {"TMPDIR": self._scratch.name},
-            start_new_session=True,  # Ctrl-C is for the launcher, which then ends the workers.
-        )
+        arguments = service, preload, theirs, self._scratch.name
+        # Each way starts a new session: Ctrl-C is for the launcher, which then ends the workers.
+        self._spawned = None
+        if _can_fork():  # That saves importing Arrow and this package a second time.
+            self._pid = _fork(arguments, self.workers)
+        else:
+            command = [sys.executable, "-c", _START, json.dumps(arguments), *sys.path]
+            self._spawned = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, pass_fds=theirs, start_new_session=True
+            )
+            self._pid = self._spawned.pid
         for descriptor in theirs:
             os.close(descriptor)
-        self._killing = threading.Lock()
+        self._killing, self._has_ended = threading.Lock(), False
 
     def kill(self) -> None:
         """Ends every worker at once. That is safe, since a part appears whole or not at all."""
+        # Their parent outlasts SIGTERM and waits for them, so `time` counts their CPU and memory.
+        deadline = time.monotonic() + _EXIT_SECONDS
         with self._killing:
-            if self._parent.returncode is None:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(self._parent.pid, signal.SIGKILL)
-                self._parent.wait()
+            while not self._has_ended:
+                blow = signal.SIGTERM if time.monotonic() < deadline else signal.SIGKILL
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(self._pid, blow)
+                time.sleep(0.005)
+                self._has_ended = self._poll()
+
+    def _poll(self) -> bool:
+        if self._spawned:
+            return self._spawned.poll() is not None
+        return os.waitpid(self._pid, os.WNOHANG)[0] != 0
 
     def close(self) -> None:
         """Ends the workers and closes the pipes. No call may be under way."""
@@ -132,78 +145,22 @@ class ProcessGroup:
             self._scratch.cleanup()
 
 
-def send_event(*content: Any) -> None:
-    """In a worker, calls the `on_event` of the current call."""
-    _reply("event", content)
+def _can_fork() -> bool:
+    """Returns whether this process is the command, and no library of it has started threads."""
+    program = os.path.splitext(getattr(sys.modules["__main__"], "__file__", None) or "")[0]
+    is_command = program.endswith(("keyed-estimator", "keyed_estimator/__main__"))
+    is_quiet = threading.active_count() == 1 and _THREADED_MODULES.isdisjoint(sys.modules)
+    return sys.platform == "linux" and is_command and is_quiet
 
 
-def main(settings: str) -> None:
-    """Runs in the workers' parent process."""
-    spare_the_collector()
-    service, preload, descriptors = json.loads(settings)
-    # On other systems, it is not safe to fork once the system's own libraries are loaded.
-    for name in (*preload, service) if sys.platform == "linux" else ():
-        with contextlib.suppress(Exception):  # A worker meets the error again, and reports it.
-            resolve_name(name)
-    status_pipes = {}
-    for first in range(0, len(descriptors), 3):
-        requests, replies, exit_status = descriptors[first : first + 3]
-        if (pid := os.fork()) == 0:
-            for descriptor in (exit_status, *status_pipes.values(), *descriptors[first + 3 :]):
-                os.close(descriptor)
-            _serve(
-                service, Connection(requests, writable=False), Connection(replies, readable=False)
-            )
-        os.close(requests)
-        os.close(replies)
-        status_pipes[pid] = exit_status
-    while status_pipes:
-        pid, status = os.wait()
-        with contextlib.suppress(KeyError, BrokenPipeError):
-            os.write(status_pipes.pop(pid), b"%d" % os.waitstatus_to_exitcode(status))
-    os._exit(0)
-
-
-def _serve(service: str, requests: Connection, replies: Connection) -> None:
-    """Runs in a worker, and never returns."""
-    global _replies
-    _replies = replies
-    inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(requests, inbox), daemon=True).start()
-    logger = logging.getLogger("keyed_estimator")
-    logger.addHandler(_LogForwarder(logging.WARNING))
-    logger.propagate = False
+def _fork(arguments: tuple[Any, ...], workers: Sequence[WorkerProcess]) -> int:
+    if pid := os.fork():
+        return pid
     try:
-        instance = None
-        while True:
-            try:
-                method, args = pickle.loads(inbox.get())
-                instance = instance or resolve_name(service)()
-                _reply("result", getattr(instance, method)(*args))
-            except KeyedEstimatorError as error:
-                _reply("error", error)
-            except Exception as error:
-                failure = JobError(f"A worker failed with {error!r}. --verbose shows where.")
-                failure.add_note(traceback.format_exc())
-                _reply("error", failure)
+        os.setsid()
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        for worker in workers:
+            worker.close()
+        child.main(*arguments)
     finally:
         os._exit(1)
-
-
-def _listen(requests: Connection, inbox: queue.SimpleQueue[bytes]) -> None:
-    """Reads the launcher's requests, and ends the worker once the launcher is gone."""
-    with contextlib.suppress(EOFError, OSError):
-        while True:
-            inbox.put(requests.recv_bytes())
-    os._exit(1)
-
-
-def _reply(kind: str, content: object) -> None:
-    assert _replies
-    with _replying:
-        _replies.send((kind, content))
-
-
-class _LogForwarder(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        _reply("log", (record.name, record.levelno, record.getMessage()))
