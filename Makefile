@@ -9,14 +9,20 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints/$(STACK).txt
 EXTRA := $(if $(filter estimator,$(STACK)),[estimator])
 INPUTS := setup.py constraints/$(STACK).txt
+# Outside the checkout, because PostgreSQL runs as another user when the tests run as root.
+PROGRAMS ?= $(or $(TMPDIR),/tmp)/keyed-estimator-programs-$(shell id -u)
 
-.PHONY: demo test lint wheel check-wheels install-wheel benchmark load-test docs clean
+.PHONY: demo test test-integration lint wheel check-wheels install-wheel benchmark load-test docs clean
 
 demo: $(VENV)/.package
 	$(BIN)/keyed-estimator demo
 
 test: $(VENV)/.tools
 	$(BIN)/pytest --numprocesses 2 $(PYTEST_ARGS)
+
+# Spark, Ray, PostgreSQL, SeaweedFS and a GCS emulator, all on 127.0.0.1.
+test-integration: $(VENV)/.integration $(PROGRAMS)/.installed
+	PATH="$(PROGRAMS)/bin:$(PROGRAMS)/lib/jvm/bin:$$PATH" $(BIN)/pytest -m integration $(PYTEST_ARGS)
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .
@@ -64,6 +70,15 @@ $(VENV)/.package: $(INPUTS) | $(BIN)/pip
 $(VENV)/.tools: $(VENV)/.package
 	$(INSTALL) --editable ".[test,lint]"
 	$(if $(EXTRA),$(INSTALL) --no-deps adanet==0.9.0)
+	touch $@
+
+$(VENV)/.integration: $(VENV)/.tools
+	$(INSTALL) --editable ".[integration]"
+	touch $@
+
+$(PROGRAMS)/.installed:
+	@command -v micromamba >/dev/null || { echo "Install micromamba, which fetches the servers from conda-forge."; exit 1; }
+	micromamba create --quiet --yes --prefix $(PROGRAMS) --channel conda-forge openjdk=17 postgresql seaweedfs
 	touch $@
 
 .venv-tfx-bsl/.installed: constraints/tfx-bsl.txt

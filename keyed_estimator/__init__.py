@@ -19,6 +19,7 @@ from keyed_estimator.core.errors import (
 )
 
 if TYPE_CHECKING:
+    from keyed_estimator.batch.compare import Comparison, compare
     from keyed_estimator.batch.job import batch_predict
     from keyed_estimator.batch.manifest import JobResult
     from keyed_estimator.batch.verify import Report, verify
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 __all__ = [
     "BadRowsError",
     "Client",
+    "Comparison",
     "GraphError",
     "JobError",
     "JobResult",
@@ -51,6 +53,7 @@ __all__ = [
     "UsageError",
     "add_keys",
     "batch_predict",
+    "compare",
     "describe",
     "forward_features",
     "keyed_receiver_fn",
@@ -59,6 +62,7 @@ __all__ = [
 
 _MODULES = {
     "Client": "serving.remote.client",
+    "Comparison": "batch.compare",
     "JobResult": "batch.manifest",
     "KeyedHead": "estimator.head",
     "ModelInfo": "savedmodel.describe",
@@ -68,6 +72,7 @@ _MODULES = {
     "SavedModelHandler": "beam.handler",
     "add_keys": "savedmodel.add_keys",
     "batch_predict": "batch.job",
+    "compare": "batch.compare",
     "describe": "savedmodel.describe",
     "forward_features": "estimator.forward",
     "keyed_receiver_fn": "estimator.receiver",

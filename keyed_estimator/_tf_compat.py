@@ -115,6 +115,11 @@ def op_def(op: str) -> Any:
     return op_def_registry.get(op)
 
 
+def is_stateful(op: str) -> bool:
+    """Whether an op of this type may have an effect, or give another result each time."""
+    return op_def(op) is None or op_def(op).is_stateful
+
+
 def is_registered(op: str) -> bool:
     """Whether this process knows the type of op."""
     return op_def_registry.get(op) is not None

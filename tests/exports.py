@@ -59,3 +59,53 @@ def example_model(path, features, function):
         lambda examples: function(tf.io.parse_example(examples, features)),
         examples=(tf.string, [None]),
     )
+
+
+def vector_model(path, width=3):
+    """Takes `x` of the shape [None, width], and gives `y = x . [1, 10, 100, ...]`."""
+    weights = [10.0**power for power in range(width)]
+    return export_function(
+        path, lambda x: {"y": tf.reduce_sum(x * weights, 1)}, x=(tf.float32, [None, width])
+    )
+
+
+def age_and_city(path, input_name="examples"):
+    """Parses `age` (default 0) and `city` (default "none"), and returns both."""
+    features = {
+        "age": tf.io.FixedLenFeature([], tf.float32, 0.0),
+        "city": tf.io.FixedLenFeature([], tf.string, "none"),
+    }
+
+    def outputs(**inputs):
+        parsed = tf.io.parse_example(inputs[input_name], features)
+        return {"age_seen": parsed["age"], "city_seen": parsed["city"]}
+
+    return export_function(path, outputs, **{input_name: (tf.string, [None])})
+
+
+def export_module(path, function, *specs, tracked=True, module=None):
+    """Writes a TF2 SavedModel whose `serving_default` is `function`."""
+    module, traced = module or tf.Module(), tf.function(function, input_signature=specs)
+    if tracked:
+        module.function = traced
+    tf.saved_model.save(module, str(path), traced)
+    return path
+
+
+def padded_mean(path):
+    """Averages the variable-length feature `v` after making it dense, so padding changes it."""
+    features = {"v": tf.io.VarLenFeature(tf.float32)}
+    return example_model(
+        path, features, lambda f: {"y": tf.reduce_mean(tf.sparse.to_dense(f["v"]), 1)}
+    )
+
+
+def lookup_model(path, prepare=lambda text: text, words=("Private", "Local-gov", "caf\u00e9")):
+    """Gives the position of the input `work` among some words, or -1."""
+    module = tf.Module()
+    initializer = tf.lookup.KeyValueTensorInitializer(list(words), tf.range(len(words)))
+    module.table = tf.lookup.StaticHashTable(initializer, -1)
+    spec = tf.TensorSpec([None], tf.string, "work")
+    return export_module(
+        path, lambda work: {"y": module.table.lookup(prepare(work))}, spec, module=module
+    )

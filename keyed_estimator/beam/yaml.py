@@ -8,8 +8,8 @@ from apache_beam.typehints.row_type import RowTypeConstraint
 from apache_beam.yaml.yaml_utils import SafeLineLoader
 
 from keyed_estimator.beam import transform
-from keyed_estimator.beam.schemas import schema_fields
 from keyed_estimator.core.errors import BadRowsError, UsageError
+from keyed_estimator.core.values import to_json
 
 
 class PredictWithKeys(beam.PTransform):
@@ -17,8 +17,9 @@ class PredictWithKeys(beam.PTransform):
 
     Args:
         model: A SavedModel, a folder of versions, a trainer's folder, or a served model's URL.
-        error_handling: `{output: NAME}` sends failed rows to that output, each with its `element`,
-            `code` and `msg`. Without it a bad row fails the pipeline, as elsewhere in Beam YAML.
+        error_handling: `{output: NAME}` sends failed rows to that output, each with its `element`
+            as JSON text, its `code` and its `msg`. Without it a bad row fails the pipeline, as
+            elsewhere in Beam YAML.
         options: Those of `keyed_estimator.PredictWithKeys`, such as `keys` and `select`.
     """
 
@@ -38,17 +39,14 @@ class PredictWithKeys(beam.PTransform):
         if not self._error_output:
             _ = scored.errors | "FailOnError" >> beam.Map(_fail)
             return scored.predictions
-        has_schema = schema_fields(rows.element_type) is not None
-        error_type = RowTypeConstraint.from_fields(
-            [("element", rows.element_type), ("code", str), ("msg", str)]
-        )
-        errors = scored.errors | beam.Map(_error_row, has_schema).with_output_types(error_type)
+        error_type = RowTypeConstraint.from_fields([("element", str), ("code", str), ("msg", str)])
+        errors = scored.errors | beam.Map(_error_row).with_output_types(error_type)
         return {"good": scored.predictions, self._error_output: errors}
 
 
-def _error_row(error: dict[str, Any], has_schema: bool) -> Any:
-    element = beam.Row(**error["row"]) if has_schema else error["row"]
-    return beam.Row(element=element, code=error["code"], msg=error["message"])
+def _error_row(error: dict[str, Any]) -> Any:
+    # A nested row would suit fewer sinks: WriteToParquet, for one, cannot write it.
+    return beam.Row(element=to_json(error["row"]), code=error["code"], msg=error["message"])
 
 
 def _fail(error: dict[str, Any]) -> None:

@@ -22,6 +22,7 @@ COMMANDS = {
     "add-key": "copy a SavedModel, with keys added to its signatures",
     "predict": "score files with a Beam job, each row under its key",
     "verify": "check a job's output against its inputs",
+    "compare": "show which rows differ between two outputs",
     "serve": "serve models over TensorFlow Serving's REST and gRPC protocols",
     "query": "send a file's rows to a served model",
 }

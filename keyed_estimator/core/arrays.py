@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 NONE = np.zeros(0, np.int64)
 
 # How many values are examined to judge whether a column has enough repeats for a dictionary.
-_SAMPLE = 256
+_SAMPLE = 2048
 _TEXT_IDS = {t.id for t in (pa.string(), pa.large_string(), pa.string_view())}
 _BYTES_IDS = {t.id for t in (pa.binary(), pa.large_binary(), pa.binary_view(), pa.binary(1))}
 _LIST_IDS = {t.id for t in (pa.list_(pa.null()), pa.large_list(pa.null()), pa.list_(pa.null(), 1))}

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from keyed_estimator.core.errors import UsageError, quoted
+from keyed_estimator.core.signature import Feature
 
 _SEPARATORS = r"[\s_.\-\ufeff]"
 _BETWEEN_DIGITS = re.compile(rf"(?<=\d){_SEPARATORS}+(?=\d)")
@@ -24,12 +25,13 @@ class Wanted:
         carried: The columns whose values must stay exact: keys, kept columns and nested objects.
         dtypes: The columns that will be converted, with TensorFlow's name for the type.
         examples: Whether whole serialized records will do in place of the columns in `dtypes`.
-        hints: More names to read if the file has them.
+        hints: More names to read if the file has them, spelled exactly so.
         patterns: Names with `*`, such as `pixel*`. Each matching column is read, in that type.
         vectors: The names in `dtypes` that may be spread over the columns `NAME_0`, `NAME_1`, ...
         record_column: A column that may hold serialized Examples. It is read if the file has it
             and has none of the `features`.
         features: The names in `dtypes` that the model parses from an Example.
+        parsed: How it parses them. A reader of whole Examples can do that along with the key.
     """
 
     carried: tuple[str, ...]
@@ -40,6 +42,7 @@ class Wanted:
     vectors: tuple[str, ...] = ()
     record_column: str | None = None
     features: tuple[str, ...] = ()
+    parsed: Mapping[str, Feature] = field(default_factory=dict)
 
     @cached_property
     def names(self) -> tuple[str, ...]:
@@ -86,8 +89,9 @@ class Wanted:
             if name not in wanted:
                 loose.setdefault(loose_name(name), []).append(position)
         name_at: dict[int, str] = {}
+        only_hints = set(self.hints).difference(self.carried, self.dtypes)
         for name in self.names:
-            positions = exact.get(name) or (name not in self.hints and loose.get(loose_name(name)))
+            positions = exact.get(name) or (name not in only_hints and loose.get(loose_name(name)))
             if not positions:
                 continue
             if len(positions) > 1:

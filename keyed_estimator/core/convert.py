@@ -37,12 +37,8 @@ def convert(
         column = arrays.plain(column)
     if fills and column.type == pa.string():
         column = column.fill_null("")
-    if (
-        isinstance(column, pa.ExtensionArray)
-        and column.type != JSON
-        and column.storage.type.num_fields
-    ):
-        column = column.storage  # A tensor type, such as Arrow's own or Ray's.
+    if isinstance(column, pa.ExtensionArray) and column.type != JSON:
+        column = arrays.plain(column.storage)  # Such as a tensor, or a database's decimal text.
     column = _dense_spark_vectors(column)
     encoded = encoded_cells(column, dtype, lists=lists, cells=rows.cells)
     if encoded is not None or column.type == JSON or pa.types.is_struct(column.type):

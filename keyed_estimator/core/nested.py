@@ -35,6 +35,14 @@ class Nested:
         """Returns the number of values in each row."""
         return np.where(self.missing, 0, np.diff(self.row_offsets()) if self.offsets else 1)
 
+    def slice(self, start: int, stop: int) -> "Nested":
+        """Returns the rows from `start` up to `stop`, without a copy of their values."""
+        missing, offsets = self.missing[start:stop], []
+        for level in self.offsets:
+            offsets.append(level[start : stop + 1] - level[start])
+            start, stop = level[start], level[stop]
+        return Nested(self.values[start:stop], tuple(offsets), missing)
+
     def take(self, rows: np.ndarray) -> "Nested":
         """The given rows, in any order and as often as they are given."""
         positions, offsets = rows, []

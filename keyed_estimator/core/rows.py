@@ -1,12 +1,13 @@
 """A batch of rows as columns, and the reasons why some of them failed."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from keyed_estimator.core.nested import Nested
 from keyed_estimator.core.numbers import DecimalMark
 
 Code = Literal["bad_record", "missing_key", "missing_value", "bad_value", "model_error"]
@@ -47,6 +48,7 @@ class Rows:
         lines: The physical line where each row starts, if they come from a text file.
         cells: Whether the values are CSV cells, whose text may spell a list or bytes in JSON.
         decimal: How numbers that arrive as text are written.
+        features: For whole tf.Examples, the model's features if the reader has parsed them.
     """
 
     size: int
@@ -55,6 +57,7 @@ class Rows:
     lines: np.ndarray | None = None
     cells: bool = False
     decimal: DecimalMark = DecimalMark.USUALLY_POINT
+    features: Mapping[str, Nested] = field(default_factory=dict)
 
     def column(self, name: str) -> pa.Array:
         """The named column, or nulls."""
@@ -69,6 +72,7 @@ class Rows:
             None if self.lines is None else self.lines[start:stop],
             self.cells,
             self.decimal,
+            {name: feature.slice(start, stop) for name, feature in self.features.items()},
         )
 
 

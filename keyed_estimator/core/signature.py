@@ -17,6 +17,9 @@ from keyed_estimator.core.nested import Nested
 Shape = tuple[int | None, ...]
 Layout = Literal["dense", "sparse", "ragged"]
 
+# Listed among a backend's optimizations if one of them served calls and then failed a check.
+ABANDONED = "abandoned"
+
 
 @dataclass(frozen=True)
 class Tensor:

@@ -1,7 +1,7 @@
 """Parses serialized tf.Examples into columns, accepting exactly what the model's parser does."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -14,7 +14,7 @@ from keyed_estimator.core.signature import Feature, Text
 from keyed_estimator.graph.sessions import cpu_callable
 from keyed_estimator.graph.text_feed import TextFeed, text_feed_values
 
-# The defaults given to optional features, by which an absent one is recognised afterwards.
+# The defaults given to optional features, by which an absent one is recognized afterwards.
 _ABSENT: dict[str, Any] = {
     "string": b"\xff\x00keyed_estimator_absent",
     "int64": np.int64(-0x7A5C3E1F9B8D6042),
@@ -22,44 +22,50 @@ _ABSENT: dict[str, Any] = {
 }
 
 
-def parse_examples(records: pa.Array, features: Mapping[str, Feature]) -> dict[str, Nested] | None:
-    """Returns each feature's values, with text as dictionaries; or None if a record is refused."""
+def parse_examples(
+    records: pa.Array, features: Mapping[str, Feature], distinct: Collection[str] = ()
+) -> dict[str, Nested] | None:
+    """Returns each feature's values, or None if the parser refuses a record.
+
+    Text is dictionary-encoded, except for the features that are known to be mostly `distinct`.
+    """
+    encoded = {name: f.dtype == "string" and name not in distinct for name, f in features.items()}
+    parser = _parser(tuple((name, feature, encoded[name]) for name, feature in features.items()))
     try:
-        results = iter(
-            _parser(tuple(features.items()))(*text_feed_values(Text(records, (len(records),))))
-        )
+        results = iter(parser(*text_feed_values(Text(records, (len(records),)))))
     except (tf.errors.InvalidArgumentError, UnicodeDecodeError):
         return None  # TensorFlow quotes the record in its message, and may fail to decode that.
-    return {name: _column(feature, results, len(records)) for name, feature in features.items()}
+    return {name: _column(f, encoded[name], results, len(records)) for name, f in features.items()}
 
 
-def _column(feature: Feature, results: Iterator[np.ndarray], rows: int) -> Nested:
+def _column(feature: Feature, is_encoded: bool, results: Iterator[np.ndarray], rows: int) -> Nested:
     values = next(results)
+    is_absent = values == np.array(_ABSENT[feature.dtype], values.dtype)
     if feature.dtype == "string":
-        dictionary, indices = pa.array(values, pa.binary()), next(results)
-        is_absent = (values == _ABSENT["string"])[indices] if not feature.required else None
-        values = pa.DictionaryArray.from_arrays(indices, dictionary, safe=False)
-    else:
-        is_absent = values == _ABSENT[feature.dtype] if not feature.required else None
+        values = pa.array(values, pa.binary())
+    if is_encoded:
+        indices = next(results)
+        is_absent = is_absent[indices] if is_absent.any() else np.zeros(len(indices), bool)
+        values = pa.DictionaryArray.from_arrays(indices, values, safe=False)
     if feature.shape is None:
         splits = next(results)
         return Nested(values, (splits,), np.diff(splits) == 0)
     size = math.prod(feature.shape)
-    missing = np.zeros(rows, bool) if is_absent is None or not size else is_absent[::size]
+    missing = is_absent[::size] if size and not feature.required else np.zeros(rows, bool)
     return Nested(values, () if size == 1 else (np.arange(rows + 1) * size,), missing)
 
 
 @lru_cache(maxsize=16)
-def _parser(features: tuple[tuple[str, Feature], ...]) -> Callable[..., list[Any]]:
+def _parser(features: tuple[tuple[str, Feature, bool], ...]) -> Callable[..., list[Any]]:
     with tf.Graph().as_default() as graph:
         feed = TextFeed()
         records = tf.reshape(graph.get_tensor_by_name(feed.output), [-1])
-        parsed = tf.io.parse_example(records, {name: _spec(feature) for name, feature in features})
+        parsed = tf.io.parse_example(records, {name: _spec(f) for name, f, _ in features})
         fetches = []
-        for name, feature in features:
+        for name, feature, is_encoded in features:
             tensor = parsed[name]
             values = tensor.values if feature.shape is None else tf.reshape(tensor, [-1])
-            fetches += tf.unique(values) if feature.dtype == "string" else [values]
+            fetches += tf.unique(values) if is_encoded else [values]
             fetches += [tensor.row_splits] if feature.shape is None else []
         return cpu_callable(graph, feed.feeds, fetches)
 

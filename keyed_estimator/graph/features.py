@@ -73,6 +73,7 @@ class ParserOutput(NamedTuple):
     ports: tuple[int, ...]
     shape: tuple[int, ...] = ()
     default: np.ndarray | None = None
+    splits_dtype: str = "int64"
 
     def feature(self) -> Feature:
         if self.layout != "dense" or -1 in self.shape:  # The default of a sequence is only padding.
@@ -117,10 +118,10 @@ def parser_outputs(
         sizes, default = tuple(dim.size for dim in shape.dim), constant(first_default + i)
         yield ParserOutput(name.decode(), dtype, "dense", (3 * count + i,), sizes, default)
     first = 3 * count + len(dense_types)
-    for i, (name, dtype) in enumerate(zip(ragged, ragged_types, strict=False)):
-        yield ParserOutput(
-            name.decode(), dtype, "ragged", (first + i, first + len(ragged_types) + i)
-        )
+    specs = zip(ragged, ragged_types, dtypes("ragged_split_types"), strict=False)
+    for i, (name, dtype, splits_dtype) in enumerate(specs):
+        ports = (first + i, first + len(ragged_types) + i)
+        yield ParserOutput(name.decode(), dtype, "ragged", ports, splits_dtype=splits_dtype)
 
 
 def record_input(graph: Graph, inputs: Mapping[str, str], fetches: Iterable[str]) -> str | None:

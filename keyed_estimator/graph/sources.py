@@ -11,6 +11,8 @@ from keyed_estimator.graph.features import parser_outputs
 from keyed_estimator.graph.inline import InlinedGraph, Node, Value
 from keyed_estimator.graph.walk import canonical
 
+_RESHAPING = ("Identity", "Reshape", "Squeeze", "EnsureShape", "PlaceholderWithDefault")
+
 
 @dataclass(frozen=True, eq=False)
 class Source:
@@ -21,6 +23,7 @@ class Source:
         parser: None for an input.
         shape: Of one row of a dense feature. It starts with -1 if the parser pads it.
         default: For a dense feature, what an absent one is given; None if that is not a constant.
+        splits_dtype: The type of a ragged feature's row splits.
     """
 
     name: str
@@ -29,6 +32,7 @@ class Source:
     parser: Node | None = None
     shape: tuple[int, ...] = ()
     default: np.ndarray | None = None
+    splits_dtype: str = "int64"
 
     @property
     def values(self) -> Value:
@@ -43,16 +47,40 @@ def find_sources(graph: InlinedGraph, signature: Signature) -> Iterator[Source]:
         if tensor.layout == "dense"
     }
     yield from (Source(name, "dense", (value,)) for name, value in fed.items())
-    for node in graph.nodes:
-        if node.op not in ("ParseExample", "ParseExampleV2"):
-            continue
-        serialized = node.inputs[0]
-        while serialized.node.op in ("Identity", "Reshape", "Squeeze", "EnsureShape"):
-            serialized = serialized.node.inputs[0]
+    for parser, serialized in _parsers(graph):
         if serialized == fed.get(signature.example_input or ""):
-            for output in parser_outputs(node.definition, partial(_constant_input, node)):
-                parts = tuple(Value(node, port) for port in output.ports)
-                yield Source(output.name, output.layout, parts, node, output.shape, output.default)
+            yield from _features_of(parser)
+
+
+def find_encoded_features(graph: InlinedGraph) -> Iterator[Source]:
+    """Yields the features of Examples that the graph builds itself, after `add-key --columns`."""
+    for parser, serialized in _parsers(graph):
+        if serialized.node.op == "EncodeProto":
+            yield from _features_of(parser)
+
+
+def _parsers(graph: InlinedGraph) -> Iterator[tuple[Node, Value]]:
+    """Yields each parser, with the tensor from which its Examples come unchanged."""
+    for node in graph.nodes:
+        if node.op in ("ParseExample", "ParseExampleV2"):
+            serialized = node.inputs[0]
+            while serialized.node.op in _RESHAPING:
+                serialized = serialized.node.inputs[0]
+            yield node, serialized
+
+
+def _features_of(parser: Node) -> Iterator[Source]:
+    for output in parser_outputs(parser.definition, partial(_constant_input, parser)):
+        parts = tuple(Value(parser, port) for port in output.ports)
+        yield Source(
+            output.name,
+            output.layout,
+            parts,
+            parser,
+            output.shape,
+            output.default,
+            output.splits_dtype,
+        )
 
 
 def _constant_input(node: Node, index: int) -> np.ndarray | None:

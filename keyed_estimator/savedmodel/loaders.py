@@ -1,7 +1,8 @@
 """TensorFlow's two ways to load a SavedModel, behind one interface. Neither opens every export."""
 
+import contextlib
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -70,7 +71,7 @@ class SessionLoader:
         wanted = [self._outputs[signature.name][name] for name in outputs]
         fetches = tuple(sorted({tensor for tensors in wanted for tensor in tensors} - set(values)))
         if fetches:
-            values.update(zip(fetches, self._call(values, fetches), strict=True))
+            values.update(zip(fetches, self.call(values, fetches), strict=True))
         return [[values[tensor] for tensor in tensors] for tensors in wanted]
 
     def close(self) -> None:
@@ -84,7 +85,14 @@ class SessionLoader:
         inputs = (signature_def.inputs.values() for signature_def in signature_defs.values())
         return max((sum(info.dtype == tf.string for info in infos) for infos in inputs), default=0)
 
-    def _call(self, values: Mapping[str, Any], fetches: tuple[str, ...]) -> list[Any]:
+    @contextlib.contextmanager
+    def extending(self) -> Iterator[tf.Graph]:
+        """Gives the session's graph, for ops to be added to it."""
+        with self._lock, _tf_compat.no_deprecation_warnings():
+            yield self._session.graph
+
+    def call(self, values: Mapping[str, Any], fetches: tuple[str, ...]) -> list[Any]:
+        """Computes tensors by their names in the graph."""
         feeds: dict[str, np.ndarray] = {}
         connections, text_feeds = [], iter(self._text_feeds)
         for tensor, value in values.items():

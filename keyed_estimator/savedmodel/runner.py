@@ -47,6 +47,7 @@ class LoadedModel:
     Attributes:
         signatures: Each signature's description, by name.
         signature_defs: The same, as protocol buffers.
+        session: None if a session cannot load the export.
 
     Raises:
         ModelError: Neither loader opens the export.
@@ -77,7 +78,7 @@ class LoadedModel:
             name: SignatureDef.FromString(signature_def.SerializeToString())
             for name, signature_def in proto.signature_defs(meta_graph).items()
         }
-        self._tags = proto.tags_of(meta_graph)
+        self.tags = proto.tags_of(meta_graph)
         self._dtypes = {
             name: {n: _part_dtypes(info) for n, info in signature_def.inputs.items()}
             for name, signature_def in self.signature_defs.items()
@@ -85,11 +86,11 @@ class LoadedModel:
         self._lock = threading.Lock()
         self._vocabularies: dict[str, dict[str, Vocabulary]] = {}
         self._closed = False
-        self._session: Loader | None = None
+        self.session: SessionLoader | None = None
         self._objects: Loader | None = None
         self._beyond_session: set[str] = set()
         try:
-            self._session = SessionLoader(self.export_dir, self._tags, self.signature_defs, threads)
+            self.session = SessionLoader(self.export_dir, self.tags, self.signature_defs, threads)
         except Exception as error:  # A loader raises errors of every kind.
             self._load_objects(failures.model_error(error, f"Cannot load {self.export_dir}"))
 
@@ -118,9 +119,9 @@ class LoadedModel:
         _check_known(signature, "input", feeds, signature.inputs)
         _check_known(signature, "output", names, signature.outputs)
         parts = self._to_parts(signature, feeds)
-        if self._session and signature.name not in self._beyond_session:
+        if self.session and signature.name not in self._beyond_session:
             try:
-                return self._run(self._session, signature, parts, names)
+                return self._run(self.session, signature, parts, names)
             except GraphError:
                 raise
             except ModelError as error:
@@ -133,13 +134,13 @@ class LoadedModel:
         """Returns the vocabulary of each input or feature that the signature looks up unchanged."""
         signature = self._signature(signature_name)
         if signature.name not in self._vocabularies:
-            found = read_vocabularies(self.export_dir, signature, self._tags)
+            found = read_vocabularies(self.export_dir, signature, self.tags)
             self._vocabularies[signature.name] = found
         return self._vocabularies[signature.name]
 
     def runs_in_session(self, signature_name: str | None = None) -> bool:
         """Whether a session loaded the export, and has not failed to run the named signature."""
-        return self._session is not None and signature_name not in self._beyond_session
+        return self.session is not None and signature_name not in self._beyond_session
 
     def backend(self, signature_name: str | None = None) -> Backend:
         """One signature, behind the interface that a served model has too."""
@@ -148,9 +149,9 @@ class LoadedModel:
     def close(self) -> None:
         """Frees the model. No call may be under way."""
         with self._lock:
-            for loader in filter(None, (self._session, self._objects)):
+            for loader in filter(None, (self.session, self._objects)):
                 loader.close()
-            self._closed, self._session, self._objects = True, None, None
+            self._closed, self.session, self._objects = True, None, None
 
     def _signature(self, name: str | None) -> Signature:
         return self.signatures[choose_signature(self.signatures, name, self.export_dir)]
@@ -161,7 +162,7 @@ class LoadedModel:
             if self._objects is None:
                 _log.debug("%s Trying tf.saved_model.load.", session_error)
                 try:
-                    self._objects = ObjectLoader(self.export_dir, self._tags)
+                    self._objects = ObjectLoader(self.export_dir, self.tags)
                 except Exception as error:
                     raise session_error from error
 

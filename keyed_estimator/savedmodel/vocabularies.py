@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 from tensorflow.core.protobuf.meta_graph_pb2 import AssetFileDef, MetaGraphDef
 
+from keyed_estimator.core.columns import loose_name
 from keyed_estimator.core.signature import Signature
 from keyed_estimator.core.vocabulary import Vocabulary
 from keyed_estimator.graph.inline import InlinedGraph, Node, Value
-from keyed_estimator.graph.sources import find_sources
+from keyed_estimator.graph.sources import find_encoded_features, find_sources
 from keyed_estimator.graph.vocabularies import find_vocabularies
 from keyed_estimator.graph.walk import Graph, canonical
 from keyed_estimator.savedmodel import proto
@@ -37,6 +38,14 @@ def read_vocabularies(
         graph, all_tensor_names(signature_def.outputs), all_tensor_names(signature_def.inputs)
     )
     columns = {source.values: source.name for source in find_sources(inlined, signature)}
+    input_of = {loose_name(name): name for name in signature.inputs}
+    for source in find_encoded_features(inlined):
+        name = (
+            source.name
+            if source.name in signature.inputs
+            else input_of.get(loose_name(source.name))
+        )
+        columns |= {source.values: name} if name else {}
     for name, tensor in signature.inputs.items():
         if tensor.layout != "dense":
             values = tensor_names(signature_def.inputs[name])[tensor.layout == "sparse"]

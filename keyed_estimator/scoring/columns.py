@@ -17,7 +17,8 @@ def add_nested_fields(rows: Rows, sources: Sources, warn: Warn) -> None:
     """Adds a column to `rows` for each source that is a nested field, such as `user.age`."""
     present = list(rows.columns)
     for name in (c for columns in sources.values() for c in columns if c not in rows.columns):
-        parent = parent_column(name, present) or ""
+        if (parent := parent_column(name, present)) is None:
+            continue
         path = name.removeprefix(f"{parent}.")
         values = nested_field(arrays.decoded(rows.column(parent)), path)
         if values is None:

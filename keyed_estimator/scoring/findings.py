@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, get_args
 
 from keyed_estimator.core.errors import ModelError, quoted
+from keyed_estimator.core.signature import ABANDONED
 from keyed_estimator.core.values import shown
 
 # From the least that can be said of a model to the worst.
@@ -175,6 +176,11 @@ class Findings:
                 )
             if health.near_match or health.unknown > _MAX_UNKNOWN_SHARE * (health.looked_up or 0):
                 warnings[f"unknown in {name}"] = _unknown_values_message(name, health)
+        if ABANDONED in self.optimizations:
+            warnings["optimization"] = (
+                "The optimized graph passed its first check but failed a later one, and was not "
+                "used after that. Earlier scores may be off; run again with --no-optimize."
+            )
         for name, count in self.nan_outputs.items():
             warnings[f"nan output {name}"] = (
                 f"The output {name!r} holds NaN or infinity in {count:,} row(s)."

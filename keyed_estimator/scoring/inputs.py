@@ -82,7 +82,7 @@ class InputColumns:
                 is_pattern = name in self._feed and "*" in column
                 target = patterns if is_pattern else dtypes
                 # A column that feeds inputs of two types is read in the one that loses nothing.
-                if "float" in target.get(column, "float"):
+                if model_input.dtype == "string" or "float" in target.get(column, "float"):
                     target[column] = model_input.dtype
         return Wanted(
             carried=self._carried,
@@ -92,6 +92,7 @@ class InputColumns:
             patterns=patterns,
             vectors=tuple(n for n in self.inputs if self._may_be_spread(n)),
             record_column=self._record_column,
+            parsed=self._features,
             features=tuple(c for name in self._features for c in self._feed.get(name, (name,))),
         )
 
@@ -120,7 +121,7 @@ class InputColumns:
         needed = {n: i for n, i in self.inputs.items() if not (is_whole and n in self._features)}
         missing = [name for name in self._carried if name not in present]
         unfed = [
-            n for n, i in needed.items() if n not in sources and (i.required or n in self._feed)
+            n for n, i in needed.items() if n in self._feed or (i.required and n not in sources)
         ]
         for name in unfed:
             columns = self._feed.get(name, (name,))
@@ -129,7 +130,7 @@ class InputColumns:
         if missing:
             raise UsageError(
                 f"{origin} has no column {quoted(dict.fromkeys(missing))}; the columns found are "
-                f"{found}. {self._suggest_feed(unfed, present)}"
+                f"{found}. {self._suggest_feed([n for n in unfed if n not in sources], present)}"
             )
         read = [name for name in needed if name not in self._signature.keys]
         if read and not is_whole and not any(name in sources for name in read):
@@ -186,8 +187,9 @@ class InputColumns:
             ]
             if not all(found) and self._may_be_spread(name):
                 found = [spread_columns(name, present)]
-            if all(found):
-                sources[name] = tuple(column for columns in found for column in columns)
+            if any(found):  # A listed column that these rows lack has no values.
+                listed = zip(found, self._feed.get(name, (name,)), strict=True)
+                sources[name] = tuple(c for columns, own in listed for c in columns or [own])
         from_columns = any(name in sources for name in self._features.keys() - {*self._carried})
         whole = None
         if SERIALIZED in present and self.serialized:

@@ -72,19 +72,26 @@ class LocalBackend:
     """One signature of a loaded model, which it shares with the other backends of that export."""
 
     def __init__(self, model: "LoadedModel", identity: tuple[Any, ...], spec: ScoringSpec) -> None:
+        from keyed_estimator.savedmodel.optimized import OptimizedSignature
+
         name = choose_signature(model.signatures, spec.options.signature, spec.model)
         self.signature = model.signatures[name]
         self._model, self._identity, self._is_closed = model, identity, False
+        self._optimized = (
+            OptimizedSignature(model, self.signature) if spec.options.optimize else None
+        )
         _users[model] = _users.get(model, 0) + 1
 
     def run(self, feeds: Mapping[str, Any], outputs: Collection[str]) -> dict[str, np.ndarray]:
+        if self._optimized:
+            return self._optimized.run(feeds, outputs)
         return self._model.run(self.signature.name, feeds, outputs)
 
     def vocabularies(self) -> Mapping[str, Vocabulary]:
         return self._model.vocabularies(self.signature.name)
 
     def optimizations(self) -> Collection[str]:
-        return ()
+        return self._optimized.applied if self._optimized else ()
 
     def close(self) -> None:
         with _loading:

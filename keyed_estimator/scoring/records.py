@@ -30,8 +30,8 @@ def parse_records(
 
     serialized: pa.Array = arrays.decoded(records.values)
     unparsed = np.zeros(rows.size, bool)
-    if (parsed := parse_examples(serialized, features)) is not None:
-        return parsed, unparsed
+    if parsed := rows.features or parse_examples(serialized, features):
+        return dict(parsed), unparsed
     unparsed[[*rows.failures, *refused(rows.failures.others(rows.size))]] = True
     if unparsed.all():
         return {}, unparsed

@@ -121,7 +121,6 @@ class Scorer:
         with self._counting:
             findings, self._findings = self._findings, Findings()
         findings.row_check = self._row_check.take_result()
-        findings.optimizations = set(self.backend.optimizations())
         return findings
 
     def warn_of_findings(self) -> None:
@@ -140,11 +139,16 @@ class Scorer:
             message = f"The key {key!r} is empty."
             rows.failures.add(_empty_rows(rows.column(key)), "missing_key", message)
         feeds = Feeds(self.mapping, rows, self.warn)
+        for name in self.mapping.carried if rows.cells else ():
+            # An empty cell is null so that the model's default applies, but is copied as text.
+            if rows.column(name).type == pa.string() and rows.column(name).null_count:
+                rows.columns[name] = rows.columns[name].fill_null("")
         traits = RowTraits(feeds.columns)
         results = [
             r for group in feeds.groups() for r in self._run_group(feeds, traits, group, rows)
         ]
         self._count_health(feeds, rows)
+        self._findings.optimizations.update(self.backend.optimizations())
         for kind, message in Findings(row_check=self._row_check.result).model_warnings().items():
             self.warn(kind, message)
         return _merged(results)

@@ -1,11 +1,16 @@
 """`PredictWithKeys` and `SavedModelHandler` in pipelines of the user's own."""
 
+import json
+from pathlib import Path
+
 import apache_beam as beam
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import tensorflow as tf
 from apache_beam.ml.inference.base import KeyedModelHandler, RunInference
 from apache_beam.testing.util import assert_that, equal_to
+from apache_beam.yaml import main as yaml_main
 
 from keyed_estimator import PredictWithKeys, SavedModelHandler, UsageError, batch_predict
 from keyed_estimator.beam import executor as job_pipeline
@@ -92,3 +97,60 @@ def test_file_job_has_counters(doubler, tmp_path, monkeypatch):
         "rows_failed": 1,
         "bad_value": 1,
     }
+
+
+@pytest.mark.parametrize("keyed", [False, True])
+def test_pairs_give_pairs(doubler, tmp_path, keyed):
+    model = exports.keyed_doubler(tmp_path / "m") if keyed else doubler
+    expected = [(row["id"], row if keyed else {"y": row["y"]}) for row in PREDICTIONS]
+    with beam.Pipeline("FnApiRunner") as pipeline:
+        pairs = pipeline | beam.Create([(row["id"], {"x": row["x"]}) for row in ROWS])
+        scored = pairs | PredictWithKeys(model)
+        errors = scored.errors | beam.MapTuple(lambda key, error: (key, error["code"]))
+        assert_that(scored.predictions, equal_to(expected), label="predictions")
+        assert_that(errors, equal_to([("b", "model_error")]), label="errors")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_rows_with_a_schema_go_straight_to_parquet(tmp_path, kind):
+    model = exports.export_function(
+        tmp_path / "m",
+        lambda x: {
+            "y": exports.times(x),
+            "pair": tf.stack([x, -x], 1),
+            "text": tf.as_string(x, precision=0),
+        },
+        x=(tf.float32, [None]),
+    )
+    with beam.Pipeline("FnApiRunner") as pipeline:
+        scored = (
+            pipeline | beam.Create(KINDS[kind]) | PredictWithKeys(model, keys="id", as_rows=True)
+        )
+        _ = scored.predictions | beam.io.WriteToParquet(str(tmp_path / "out"), num_shards=1)
+    assert pq.read_table(next(tmp_path.glob("out-*"))).sort_by("id").to_pylist() == [
+        {"id": "a", "pair": [1, -1], "text": "1", "y": 2},
+        {"id": "c", "pair": [3, -3], "text": "3", "y": 6},
+    ]
+
+
+def test_failed_rows_are_logged_and_counted_if_nothing_reads_them(doubler, caplog):
+    pipeline = beam.Pipeline("FnApiRunner")
+    _ = pipeline | beam.Create(ROWS) | PredictWithKeys(doubler, keys="id", select="unread=y")
+    assert counters(pipeline.run())["rows_failed"] == 1
+    assert "{'id': 'b'} failed with model_error" in caplog.text
+
+
+def test_yaml_pipeline_sets_bad_rows_aside(doubler, tmp_path):
+    pq.write_table(pa.Table.from_pylist(ROWS), tmp_path / "in.parquet")
+    paths = {"model": str(doubler), "input": str(tmp_path / "in.parquet"), "output": str(tmp_path)}
+    flags = [f"--jinja_variables={json.dumps(paths)}", "--runner=FnApiRunner"]
+    yaml_main.run(
+        [f"--yaml_pipeline_file={Path(__file__).parents[2]}/pipelines/score.yaml", *flags]
+    )
+    predictions, errors = (
+        pq.read_table([*tmp_path.glob(f"{n}*")]) for n in ("predictions", "errors")
+    )
+    assert predictions.sort_by("id").to_pylist() == PREDICTIONS
+    assert [(json.loads(row["element"]), row["code"]) for row in errors.to_pylist()] == [
+        (ROWS[1], "model_error")
+    ]

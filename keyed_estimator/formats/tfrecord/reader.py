@@ -11,9 +11,8 @@ same parser reads both.
 import io
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -22,6 +21,7 @@ import pyarrow as pa
 from keyed_estimator.core.arrays import offsets_of
 from keyed_estimator.core.columns import Wanted, renamed
 from keyed_estimator.core.rows import SERIALIZED, Failures, Rows
+from keyed_estimator.core.signature import Feature
 from keyed_estimator.core.values import column_of
 from keyed_estimator.core.warnings import Warn
 from keyed_estimator.formats.layout import Extent, Framing, cut
@@ -44,6 +44,7 @@ class TfRecordLayout:
         lists: The columns that are given as lists, even where a row has one value.
         whole: Whether the serialized records are given too.
         ranking: Whether the records are ranking lists.
+        parsed: The model's features, which are parsed from whole Examples along with the columns.
     """
 
     features: Mapping[str, tuple[str, str]]
@@ -52,6 +53,7 @@ class TfRecordLayout:
     ranking: bool
     columns: tuple[str, ...] | None
     types: Mapping[str, pa.DataType]
+    parsed: Mapping[str, Feature]
 
     def framing(self) -> Framing:
         return FRAMING
@@ -63,32 +65,43 @@ class TfRecordLayout:
     def read(self, file: BinaryIO, extent: Extent, warn: Warn) -> Iterator[Rows]:
         for frames in read_frames(read_extent(file, extent), extent.start):
             serialized, records = frames.records()
+            examples = serialized
             if self.ranking:
                 records = np.array([messages.ranking_context(r) for r in records], object)
-            rows = self._decode_together(records) or self._decode_each(records)
+                examples = pa.array(records, pa.binary())
+            rows = (
+                (self.parsed and self._decode_together(examples, self.parsed))
+                or self._decode_together(examples, {})
+                or self._decode_each(records)
+            )
             if self.whole:
                 rows.columns[SERIALIZED] = serialized
             yield rows
 
-    def _decode_together(self, records: np.ndarray) -> Rows | None:
-        import tensorflow as tf
+    def _decode_together(self, records: pa.Array, of_model: Mapping[str, Feature]) -> Rows | None:
+        """Parses the columns and the model's features at once. None means that a record differs."""
+        from keyed_estimator.graph.examples import parse_examples
 
-        try:
-            parsed = _parser(tuple(self.features.values()))(records) if self.features else {}
-        except (tf.errors.InvalidArgumentError, UnicodeDecodeError):
-            # TensorFlow quotes the record in its message, and may then fail to decode the message.
+        own = {name: Feature(dtype, None, required=False) for name, dtype in self.features.values()}
+        if any(of_model[name].dtype != own[name].dtype for name in own.keys() & of_model.keys()):
+            return None
+        parsed = parse_examples(records, {**own, **of_model}, own) if own or of_model else {}
+        if parsed is None:
             return None
         columns = {}
         for name, (feature, dtype) in self.features.items():
-            values, splits = parsed[feature]
-            flat, counts = pa.array(values, _TYPES[dtype]), np.diff(splits)
+            column = parsed[feature]
+            flat, counts = pa.array(column.values, _TYPES[dtype]), column.counts()
             if name in self.lists:
-                columns[name] = pa.ListArray.from_arrays(offsets_of(counts).astype(np.int32), flat)
+                present = flat.filter(np.repeat(~column.missing, np.diff(column.row_offsets())))
+                columns[name] = pa.ListArray.from_arrays(
+                    offsets_of(counts).astype(np.int32), present
+                )
             elif counts.max() <= 1:
-                columns[name] = flat.take(pa.array(splits[:-1], mask=counts == 0))
+                columns[name] = flat.take(pa.array(column.row_offsets()[:-1], mask=counts == 0))
             else:
                 return None
-        return Rows(len(records), columns)
+        return Rows(len(records), columns, features={name: parsed[name] for name in of_model})
 
     def _decode_each(self, records: np.ndarray) -> Rows:
         examples = [messages.features_of(record) for record in records]
@@ -142,7 +155,15 @@ def sniff(
                 lists.add(name)
                 types[name] = pa.list_(types[name])
     columns = (*renamed(found, matches), *[SERIALIZED] * whole) if found or not is_plain else None
-    return TfRecordLayout(features, frozenset(lists), whole, ranking, columns, types)
+    return TfRecordLayout(
+        features,
+        frozenset(lists),
+        whole,
+        ranking,
+        columns,
+        types,
+        wanted.parsed if whole and not ranking else {},
+    )
 
 
 def _count_kinds(records: Sequence[bytes]) -> dict[str, Counter[tuple[str, bool]]]:
@@ -163,23 +184,3 @@ def _natural_order(name: str) -> list[str | int]:
 
 def _stored_as(dtype: str | None) -> str:
     return "string" if dtype in (None, "string") else "float32" if "float" in dtype else "int64"
-
-
-@lru_cache(maxsize=16)
-def _parser(features: Sequence[tuple[str, str]]) -> Callable[[np.ndarray], dict[str, Any]]:
-    """Returns a function that gives each feature's flat values and row splits.
-
-    It uses a session, because that works in both eager and graph mode.
-    """
-    import tensorflow as tf
-
-    with tf.Graph().as_default() as graph:
-        records = tf.compat.v1.placeholder(tf.string, [None])
-        parsed = tf.io.parse_example(
-            records, {name: tf.io.RaggedFeature(tf.as_dtype(dtype)) for name, dtype in features}
-        )
-        fetches = {name: (ragged.values, ragged.row_splits) for name, ragged in parsed.items()}
-    config = tf.compat.v1.ConfigProto(
-        inter_op_parallelism_threads=-1, intra_op_parallelism_threads=1, device_count={"GPU": 0}
-    )
-    return tf.compat.v1.Session(graph=graph, config=config).make_callable(fetches, [records])
