@@ -21,7 +21,7 @@ from keyed_estimator.core.errors import (
 if TYPE_CHECKING:
     from keyed_estimator.batch.compare import Comparison, compare
     from keyed_estimator.batch.job import batch_predict
-    from keyed_estimator.batch.manifest import JobResult
+    from keyed_estimator.batch.manifest import JobResult, StrictModeError
     from keyed_estimator.batch.verify import Report, verify
     from keyed_estimator.beam.handler import SavedModelHandler
     from keyed_estimator.beam.transform import PredictWithKeys
@@ -49,6 +49,7 @@ __all__ = [
     "Report",
     "SavedModelHandler",
     "ServerError",
+    "StrictModeError",
     "TooManyBadRowsError",
     "UsageError",
     "add_keys",
@@ -70,6 +71,7 @@ _MODULES = {
     "Predictor": "scoring.predictor",
     "Report": "batch.verify",
     "SavedModelHandler": "beam.handler",
+    "StrictModeError": "batch.manifest",
     "add_keys": "savedmodel.add_keys",
     "batch_predict": "batch.job",
     "compare": "batch.compare",

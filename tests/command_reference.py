@@ -16,13 +16,13 @@ which shows tracebacks and TensorFlow's and Beam's logs, and `--log-format json`
 | Exit | Meaning |
 | --- | --- |
 | 0 | Done, with no more bad rows than `--max-errors` |
-| 1 | The job failed and left no manifest; `--resume` goes on from there. For `verify`: a row is missing, extra or damaged |
+| 1 | The job failed and left no manifest; `--resume` goes on from there. For `verify`: a row is missing, extra or damaged. For `compare`: the outputs differ |
 | 2 | A mistake found before any row was scored: a path, a flag, a missing column, a clash of names, an output folder in use |
-| 3 | Every good row was written, but there were more bad rows than `--max-errors` |
+| 3 | Every good row was written, but there were more bad rows than `--max-errors`, or a warning with `--strict`. There is no `_SUCCESS` |
 | 130 | Stopped by Ctrl-C |
 
 Each command is a thin call to the library, whose keyword arguments are the flags' names (`keys` for
-`--key`): `describe`, `add_keys`, `batch_predict`, `verify`, `Client` and `serving.server.Server`.
+`--key`): `describe`, `add_keys`, `batch_predict`, `verify`, `compare`, `Client` and `serving.server.Server`.
 Every error that they raise derives from `KeyedEstimatorError`.
 """  # noqa: E501
 

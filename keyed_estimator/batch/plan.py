@@ -102,7 +102,7 @@ class Plan:
             "model": self.model._asdict(),
             "inputs": [*map(_input_to_json, self.inputs)],
             "columns": self.wanted.names,
-            "column_details": asdict(self.wanted),
+            "column_details": {n: v for n, v in asdict(self.wanted).items() if n != "parsed"},
             "reads_partitions": self.reads_partitions,
             "options": self.options.to_json(),
             "splits": [

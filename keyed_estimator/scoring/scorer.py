@@ -139,10 +139,6 @@ class Scorer:
             message = f"The key {key!r} is empty."
             rows.failures.add(_empty_rows(rows.column(key)), "missing_key", message)
         feeds = Feeds(self.mapping, rows, self.warn)
-        for name in self.mapping.carried if rows.cells else ():
-            # An empty cell is null so that the model's default applies, but is copied as text.
-            if rows.column(name).type == pa.string() and rows.column(name).null_count:
-                rows.columns[name] = rows.columns[name].fill_null("")
         traits = RowTraits(feeds.columns)
         results = [
             r for group in feeds.groups() for r in self._run_group(feeds, traits, group, rows)
