@@ -1,232 +1,154 @@
-"""Runs this project, Beam's RunInference, tfx-bsl and the bare model side by side. Needs Linux.
+"""Runs this project, its peers and the bare model side by side. Needs Linux.
 
-Every job is a new process, pinned to one core unless it has two workers. Start-up is excluded from
-a rate by taking off the CPU time of the same job on 1,000 rows. Prints two tables in Markdown.
+Every job is a new process, pinned to one core unless it has two workers. A rate excludes start-up:
+the CPU time of the same job on 1,000 rows is taken off. Prints the results as Markdown.
 """
 
 import argparse
 import json
-import os
 import shutil
-import statistics
-import subprocess
 import sys
-import time
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
-HERE = Path(__file__).parent
-FEW = 1000
+import report
+from cases import CONTENDERS, FEW_ROWS, WORKLOADS, Job
+from measure import ISOLATED, Cost, measure
 
-RAW, KEYED, BAD = "CSV, raw signature", "CSV, keyed raw signature", "CSV, 1% bad rows"
-RECORDS, ENCODED = "TFRecord, tf.Example signature", "CSV, tf.Example signature"
-TWO, BARE = "CSV, raw signature, two workers", "Bare model call"
-BEAM, TFX = "Beam's RunInference, CSV", "tfx-bsl's RunInference, TFRecord"
+HERE = Path(__file__).resolve().parent
 
 
-class Contender(NamedTuple):
-    """A way to do the job. Its rate is measured on `times` the usual rows, to rise above noise."""
+def plan_jobs(args: argparse.Namespace) -> Iterator[Job]:
+    """Yields the jobs of one turn. The bare call comes first, since it gives the answers."""
 
-    model: str
-    file: str
-    times: int
-    script: str | None = None
-    workers: int = 1
+    def scaled(rows: int) -> int:
+        return max(int(rows * args.scale), min(rows, 2 * FEW_ROWS))
 
-
-CONTENDERS = {
-    BARE: Contender("raw", "good-{}.csv", 1, "with_bare_model.py"),
-    RAW: Contender("raw", "good-{}.csv", 10),
-    KEYED: Contender("raw-keyed", "good-{}.csv", 10),
-    BAD: Contender("raw", "bad-{}.csv", 10),
-    TWO: Contender("raw", "good-{}.csv", 10, workers=2),
-    RECORDS: Contender("example", "good-{}.tfrecord", 5),
-    ENCODED: Contender("example", "good-{}.csv", 5),
-    BEAM: Contender("raw", "good-{}.csv", 1, "with_run_inference.py"),
-    TFX: Contender("example", "good-{}.tfrecord", 1, "with_tfx_bsl.py"),
-}
+    for name in args.workloads:
+        workload = WORKLOADS[name]
+        yield Job(name, "bare", scaled(workload.bare[2]))
+        rows = dict(workload.rows)
+        if args.baseline and "ours" in rows:
+            rows["baseline"] = rows["ours"]
+        for contender, count in rows.items():
+            if contender in args.contenders and python_of(contender, args):
+                if not workload.whole_job:
+                    yield Job(name, contender, FEW_ROWS)
+                if (name, contender) == ("csv", "ours"):  # This one shows whether memory is flat.
+                    yield Job(name, contender, scaled(count // 10))
+                yield Job(name, contender, scaled(count))
 
 
-class Cost(NamedTuple):
-    wall: float
-    cpu: float
-    megabytes: float
+def python_of(contender: str, args: argparse.Namespace) -> str | None:
+    pythons = {"own": sys.executable, "peers": args.peers_python, "tfx": args.tfx_python}
+    return pythons[CONTENDERS[contender].python]
 
 
-def measure(command: list, cores: int = 1) -> Cost:
-    """Runs a command. Its CPU time is of all its processes, and its memory of the largest."""
-    allowed = sorted(os.sched_getaffinity(0))[-cores:]
-    began = time.perf_counter()
-    with subprocess.Popen(
-        command,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.PIPE,
-        preexec_fn=lambda: os.sched_setaffinity(0, allowed),
-    ) as process:
-        stderr = process.stderr.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"{command} failed:\n{stderr.decode()}")
-    wall = time.perf_counter() - began
-    return Cost(wall, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
+def model_and_file(job: Job) -> tuple[str, str]:
+    workload = WORKLOADS[job.workload]
+    model, file, *_ = workload.bare if job.contender == "bare" else (workload.model, workload.file)
+    return model, file.format(job.rows)
 
 
-def run_job(name: str, rows: int, args: argparse.Namespace) -> Cost:
-    contender, out = CONTENDERS[name], output_of(name, rows, args)
-    model, source = args.dir / "models" / contender.model, args.dir / contender.file.format(rows)
+def output_of(job: Job, args: argparse.Namespace) -> Path:
+    return (
+        args.dir / "out" / (f"bare-{model_and_file(job)[0]}" if job.contender == "bare" else "job")
+    )
+
+
+def run_job(job: Job, args: argparse.Namespace) -> Cost:
+    workload, contender = WORKLOADS[job.workload], CONTENDERS[job.contender]
+    model_name, file = model_and_file(job)
+    model, source, out = args.dir / "models" / model_name, args.dir / file, output_of(job, args)
     shutil.rmtree(out, ignore_errors=True)
     out.parent.mkdir(exist_ok=True)
+    command = [python_of(job.contender, args)]
     if contender.script:
-        python = args.tfx_python if name == TFX else sys.executable
-        cost = measure([python, HERE / contender.script, model, source, out])
-        return cost._replace(cpu=float((out / "cpu_seconds").read_text())) if name == BARE else cost
-    flags = f"--key id --signature predict --select probabilities --workers {contender.workers}"
-    command = [sys.executable, "-m", "keyed_estimator", "predict", *flags.split()]
-    command += ["--max-errors", "2%" if name == BAD else "0"]
-    return measure(
-        [*command, "--model", model, "--input", source, "--output", out], contender.workers
-    )
+        command += [HERE / "contenders" / contender.script, model, source, out]
+        command.append(str(workload.batch_size))
+    else:
+        flags = (
+            "-m keyed_estimator predict --key id --signature predict --select probabilities "
+            f"--output-format {workload.output_format} --workers {contender.workers} "
+            f"--max-errors {'2%' if job.workload == 'bad' else 0} {contender.flags}"
+        )
+        command += [*flags.split(), "--model", model, "--input", source, "--output", out]
+    if contender.python == "peers":
+        command, path = [*ISOLATED, *command], HERE / "contenders"
+    else:
+        path = args.baseline if job.contender == "baseline" else HERE.parent
+    cost = measure(command, {"PYTHONPATH": str(path)}, args.dir, contender.workers)
+    if job.contender == "bare":
+        return cost._replace(cpu=float((out / "_cpu_seconds").read_text()))
+    return cost
 
 
-def output_of(name: str, rows: int, args: argparse.Namespace) -> Path:
-    return args.dir / "out" / f"{list(CONTENDERS).index(name)}-{rows}"
+def check_answers(job: Job, args: argparse.Namespace) -> None:
+    """Runs in a process of its own, since a child's peak memory starts from this process's."""
+    right = output_of(job._replace(contender="bare"), args)
+    expected = job.rows - (job.rows // 100 if job.workload == "bad" else 0)
+    arguments = [right, output_of(job, args), str(job.rows), str(expected)]
+    measure([sys.executable, HERE / "check_answers.py", *arguments], {}, args.dir, cores=2)
 
 
-def check_agreement(args: argparse.Namespace) -> float:
-    """The largest difference between any contender's probabilities and the bare model's."""
-    import polars as pl  # Only now: a child's peak memory starts from this process's own.
-
-    def answers(name: str) -> pl.DataFrame:
-        return pl.read_ndjson(f"{output_of(name, args.rows, args)}/predictions*").sort("id")
-
-    truth, worst = answers(BARE), 0.0
-    for name in CONTENDERS:
-        found = answers(name)
-        joined = truth.join(found, on="id", validate="1:1")
-        expected = args.rows - args.rows // 100 * (name == BAD)
-        if not len(found) == len(joined) == expected:
-            sys.exit(
-                f"{name} gave {len(found)} rows, {len(joined)} with known keys, of {expected}."
-            )
-        gaps = joined["probabilities"].explode() - joined["probabilities_right"].explode()
-        worst = max(worst, gaps.abs().max())
-    if worst > 1e-5:
-        sys.exit(f"The answers differ by {worst}.")
-    return worst
-
-
-def spread(values: list[float], form: str) -> str:
-    low, middle, high = min(values), statistics.median(values), max(values)
-    return f"{middle:{form}} ({low:{form}}–{high:{form}})"  # noqa: RUF001
+def run_turns(args: argparse.Namespace) -> dict[Job, list[Cost]]:
+    """Runs every job in each turn, so that a slow spell of the machine falls on all alike."""
+    jobs = list(dict.fromkeys(plan_jobs(args)))
+    needed = dict.fromkeys(name for job in jobs for name in model_and_file(job))
+    command = [sys.executable, HERE / "workload.py", args.dir, *needed]
+    measure(command, {"PYTHONPATH": str(HERE.parent)}, args.dir, cores=2)
+    costs: dict[Job, list[Cost]] = defaultdict(list)
+    for turn in range(args.turns):
+        bare_costs: dict[tuple[str, str], Cost] = {}
+        for job in jobs:
+            if turn >= (CONTENDERS[job.contender].turns or args.turns):
+                continue
+            if job.contender == "bare":  # Workloads with the same model share this run.
+                cost = bare_costs.get(model_and_file(job)) or run_job(job, args)
+                bare_costs[model_and_file(job)] = cost
+            else:
+                cost = run_job(job, args)
+                if turn == 0 and job.rows > FEW_ROWS:
+                    check_answers(job, args)
+            costs[job].append(cost)
+            progress = f"{turn + 1}/{args.turns} {job.workload}, {job.contender}, {job.rows:,} rows"
+            print(f"{progress}: {cost.wall:.1f} s, {cost.cpu:.1f} CPU s", file=sys.stderr)
+    return costs
 
 
-def report(costs: dict, helps: list[float], rows: int) -> dict[str, list[float]]:
-    """Prints the tables, and returns each contender's rates."""
+def parse_arguments() -> argparse.Namespace:
+    def path(text: str) -> Path:
+        return Path(text).absolute()  # A virtual environment's link to Python must not be followed.
 
-    def column(name: str, count: int, field: str) -> list[float]:
-        return [getattr(cost, field) for cost in costs[name, count]]
-
-    rates = {BARE: [rows / cpu for cpu in column(BARE, rows, "cpu")]}
-    print(
-        f"| Work | Rows per CPU second | Wall s, {rows:,} rows | Peak MB |\n" + "| --- " * 4 + "|"
-    )
-    print(f"| {BARE} | {spread(rates[BARE], ',.0f')} | | |")
-    for name in list(CONTENDERS)[1:]:
-        many = rows * CONTENDERS[name].times
-        start_up = statistics.median(column(name, FEW, "cpu"))
-        rates[name] = [(many - FEW) / (cpu - start_up) for cpu in column(name, many, "cpu")]
-        wall, memory = column(name, rows, "wall"), column(name, rows, "megabytes")
-        cells = name, spread(rates[name], ",.0f"), spread(wall, ".1f"), spread(memory, ".0f")
-        print("|", " | ".join(cells), "|")
-
-    def rate(name: str) -> float:
-        return statistics.median(rates[name])
-
-    def median(name: str, count: int, field: str = "wall") -> float:
-        return statistics.median(column(name, count, field))
-
-    def scoring(name: str) -> float:
-        return median(name, 10 * rows) - median(name, FEW)
-
-    most = median(RAW, 10 * rows, "megabytes")
-    targets = [
-        (f"{RAW}, against RunInference", rate(RAW) / rate(BEAM), ">=", 15),
-        (f"{RAW}, against the bare call", rate(RAW) / rate(BARE), ">=", 0.5),
-        (f"{RECORDS}, against tfx-bsl", rate(RECORDS) / rate(TFX), ">=", 10),
-        (f"{ENCODED}, against our TFRecord rate", rate(ENCODED) / rate(RECORDS), ">=", 0.5),
-        ("1% bad rows, against the clean rate", rate(BAD) / rate(RAW), ">=", 0.5),
-        ("Ten times the rows: wall time", median(RAW, 10 * rows) / median(RAW, rows), "<=", 11),
-        ("Ten times the rows: peak memory", most / median(RAW, rows, "megabytes"), "<=", 1.25),
-        ("Ten times the rows: peak GB a worker", most / 1024, "<=", 1),
-        ("Two workers against one, start-up excluded", scoring(RAW) / scoring(TWO), ">=", 1.5),
-        (
-            "Two workers against one, whole job",
-            median(RAW, 10 * rows) / median(TWO, 10 * rows),
-            ">=",
-            1.5,
-        ),
-        (
-            "1,000 rows: wall time against RunInference",
-            median(RAW, FEW) / median(BEAM, FEW),
-            "<=",
-            1,
-        ),
-        ("Keyed raw signature, against the unkeyed", rate(KEYED) / rate(RAW), ">=", 0.9),
-        ("`--help`, seconds", statistics.median(helps), "<=", 0.3),
-    ]
-    print("\n| Measure | Found | Target | |\n" + "| --- " * 4 + "|")
-    for title, found, relation, target in targets:
-        met = found >= target if relation == ">=" else found <= target
-        print(f"| {title} | {found:.2f} | {relation} {target} | {'met' if met else '**missed**'} |")
-    return rates
-
-
-def plot(rates: dict[str, list[float]], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    names = [TFX, BEAM, ENCODED, RECORDS, BAD, RAW, BARE]
-    medians = [statistics.median(rates[name]) for name in names]
-    figure = Figure((8, 3.2), layout="constrained")
-    axes = figure.subplots()
-    colours = ["#9aa0a6" if CONTENDERS[name].script else "#1a73e8" for name in names]
-    axes.bar_label(axes.barh(names, medians, color=colours), fmt="{:,.0f}", padding=3)
-    axes.set(title="Rows per CPU second (keyed-estimator in blue)", xticks=[])
-    axes.margins(x=0.13)
-    axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.savefig(path, dpi=110)
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    add("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    add("--peers-python", type=path, help="the Python that has Daft, Ray and Spark")
+    add("--tfx-python", type=path, help="the Python that has tfx-bsl")
+    add("--baseline", type=path, metavar="CHECKOUT", help="run this other checkout too")
+    add("--dir", type=path, default="build/benchmark", help="where models, files and results go")
+    add("--scale", type=float, default=1.0, help="multiplies every job's rows")
+    add("--turns", type=int, default=3)
+    add("--from-runs", action="store_true", help="run nothing, and report DIR/runs.json")
+    add("--update", type=path, metavar="PAGE", help="put the tables and the plot in this page")
+    return parser.parse_args()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tfx-python", required=True, help="the Python that has tfx-bsl")
-    parser.add_argument("--dir", type=Path, default=Path("build/benchmark"))
-    parser.add_argument("--rows", type=int, default=400_000)
-    parser.add_argument("--repeats", type=int, default=5)
-    args = parser.parse_args()
-
-    jobs = [
-        (name, rows)
-        for name, contender in CONTENDERS.items()
-        for rows in sorted({args.rows, args.rows * contender.times, FEW})
-        if (name, rows) != (BARE, FEW)
-    ]
-    args.dir.mkdir(parents=True, exist_ok=True)
-    files = {CONTENDERS[name].file.format(rows) for name, rows in jobs}
-    measure([sys.executable, HERE / "workload.py", args.dir, *files], cores=2)
-    costs, helps = defaultdict(list), []
-    for repeat in range(1, args.repeats + 1):  # In turns, so that a slow spell falls on all alike.
-        helps.append(measure([sys.executable, "-m", "keyed_estimator", "--help"]).wall)
-        for name, rows in jobs:
-            costs[name, rows].append(cost := run_job(name, rows, args))
-            print(
-                f"{repeat}/{args.repeats} {name}, {rows:,} rows: {cost.wall:.1f} s", file=sys.stderr
-            )
-    raw = [{"work": n, "rows": r, **c._asdict()} for (n, r), runs in costs.items() for c in runs]
-    (args.dir / "runs.json").write_text(json.dumps(raw, indent=1))
-    worst = check_agreement(args)
-    plot(report(costs, helps, args.rows), args.dir / "performance.png")
-    print(f"\nAll answers agree to {worst:.1e}.")
+    args = parse_arguments()
+    stored = args.dir / "runs.json"
+    if not args.from_runs:
+        args.dir.mkdir(parents=True, exist_ok=True)
+        costs = run_turns(args)
+        runs = [job._asdict() | cost._asdict() for job in costs for cost in costs[job]]
+        stored.write_text(json.dumps(runs, indent=1))
+    results = report.Results(json.loads(stored.read_text()))
+    print(tables := report.tables(results))
+    if args.update:
+        report.update_page(args.update, tables)
+        report.plot(results, args.update.with_suffix(".png"))
 
 
 if __name__ == "__main__":

@@ -34,26 +34,27 @@ class SignatureHandler(ModelHandler):
 
 def parse(line, header):
     key, *cells = next(csv.reader([line]))
-    values = [*map(float, cells[:5]), *cells[5:]]
-    return key, dict(zip(header[1:], values, strict=True))
+    return dict(zip(header, [key, *map(float, cells[:5]), *cells[5:]], strict=True))
 
 
 def to_json(key, result):
     return json.dumps({"id": key, "probabilities": result.inference.tolist()})
 
 
-def main(model, source, output):
+def run(source, output, score):
+    """Reads rows as dicts, has `score` turn them into lines of JSON, and writes those."""
     with open(source) as file:
         header = next(csv.reader(file))
     with beam.Pipeline("FnApiRunner", PipelineOptions([])) as pipeline:
-        _ = (
-            pipeline
-            | beam.io.ReadFromText(source, skip_header_lines=1)
-            | beam.Map(parse, header)
-            | RunInference(KeyedModelHandler(SignatureHandler(model)))
-            | beam.MapTuple(to_json)
-            | beam.io.WriteToText(f"{output}/predictions", file_name_suffix=".jsonl")
-        )
+        lines = pipeline | beam.io.ReadFromText(source, skip_header_lines=1)
+        scored = score(lines | beam.Map(parse, header))
+        _ = scored | beam.io.WriteToText(f"{output}/predictions", file_name_suffix=".jsonl")
+
+
+def main(export, source, output, _batch_size):
+    predict = RunInference(KeyedModelHandler(SignatureHandler(export)))
+    with_key = beam.Map(lambda row: (row.pop("id"), row))
+    run(source, output, lambda rows: rows | with_key | predict | beam.MapTuple(to_json))
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ def to_json(key, log):
     return json.dumps({"id": key, "probabilities": [each.score for each in classes]})
 
 
-def main(model, source, output):
+def main(model, source, output, _batch_size):
     spec = model_spec_pb2.InferenceSpecType(
         saved_model_spec=model_spec_pb2.SavedModelSpec(model_path=model)
     )
