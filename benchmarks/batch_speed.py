@@ -98,6 +98,10 @@ def run_turns(args: argparse.Namespace) -> dict[Job, list[Cost]]:
     needed = dict.fromkeys(name for job in jobs for name in model_and_file(job))
     command = [sys.executable, HERE / "workload.py", args.dir, *needed]
     measure(command, {"PYTHONPATH": str(HERE.parent)}, args.dir, cores=2)
+    # A first run fills the caches of files and bytecode, and would overstate the start-up.
+    for job in {job.contender: job for job in jobs if job.rows == FEW_ROWS}.values():
+        if job.contender in ("ours", "baseline", "daft", "tfx-bsl"):
+            run_job(job, args)
     costs: dict[Job, list[Cost]] = defaultdict(list)
     for turn in range(args.turns):
         bare_costs: dict[tuple[str, str], Cost] = {}

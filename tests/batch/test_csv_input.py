@@ -7,9 +7,12 @@ import pytest
 import tensorflow as tf
 
 from tests import exports
+from tests.formats.models import city_model
 from tests.jobs import OK, R
 
 QUOTED = 'id,note,x\na,"one\ntwo",1\nb,,2\nc,"say ""hi""",3'
+SWALLOWING = 'id\tx\n"a\t1\nb\t2\nc\t3\nd"\t4\n'
+ESCAPED = 'id,x\n"say \\"hi\\"",1\n'
 
 CLEAN = {
     "columns in another order": "x,note,id\n1,hi,a\n2,ho,b\n3,hu,c",
@@ -19,6 +22,7 @@ CLEAN = {
     "cr cr lf": R.replace("\n", "\r\r\n"),
     "utf-16": R.encode("utf-16"),
     "utf-16 with no mark": R.encode("utf-16-le"),
+    "big-endian utf-16 with no mark": R.encode("utf-16-be"),
     "utf-32": R.encode("utf-32"),
     "tabs": R.replace(",", "\t"),
     "pipes": R.replace(",", "|"),
@@ -71,6 +75,13 @@ def test_keys_are_text_exactly_as_written(predict):
         ("id,x\ncafé,1\nb,2".encode("cp1252"), ["--split-size", 5], {"café": 2, "b": 4}),
         ("id,x\nключ,1".encode("cp1251"), ["--encoding", "cp1251"], {"ключ": 2}),
         ('id\tx\n"Big" Al\t1', [], {'"Big" Al': 2}),
+        ("id,x\n€5 “a” °C,1".encode("cp1252"), [], {"€5 “a” °C": 2}),
+        ("id,x\nключ,1\n😊,2".encode("utf-16-le"), [], {"ключ": 2, "😊": 4}),
+        ("id,x\n東京,1".encode("shift_jis"), ["--encoding", "shift_jis"], {"東京": 2}),
+        (SWALLOWING, ["--quoting", "none"], {'"a': 2, "b": 4, "c": 6, 'd"': 8}),
+        ('id,x\n"",1', ["--quoting", "none"], {'""': 2}),
+        (ESCAPED, ["--quoting", "backslash"], {'say "hi"': 2}),
+        ('id,x\n"5\\"",1\nC:\\d,2', ["--quoting", "backslash"], {'5"': 2, "C:\\d": 4}),
     ],
 )
 def test_file_or_flag_settles_how_values_are_read(predict, content, flags, expected):
@@ -86,6 +97,8 @@ def test_file_or_flag_settles_how_values_are_read(predict, content, flags, expec
         ("id;x\na;1.234", ["'1.234'", "--decimal"]),
         ('id,x\na,"1,234"', ["'1,234'", "--decimal"]),
         ("id,x\nключ,1".encode("cp1251"), ["--encoding"]),
+        ("id,x\n東京,1\n大阪,2".encode("shift_jis"), ["--encoding"]),
+        (b"\x89PNG\r\n", ["--input-format files"]),
         ("id,x,x\na,1,2", ["'x', 'x'"]),
         ("z,9,9\nid,x,w\na,1,1", ["--skip-rows"]),
         ('{"data": [{"id": "a", "x": 1}]}', ["'data'", "jq"]),
@@ -132,6 +145,8 @@ def test_bad_row_fails_alone_with_its_line(predict, content, scored, failed, sai
         ("", "no rows"),
         ('id,n,x\na,"5 nail,1\nb,6",2\n', "each look like a row"),
         ("id,x\ncafé,1".encode("cp1252"), "Windows-1252"),
+        (SWALLOWING, "--quoting none"),
+        ('id,x\nsay \\"hi\\",1', "--quoting backslash"),
         ("Title\n" + R, "above the header"),
         (R + "Total,6\n", "looks like a total"),
     ],
@@ -146,6 +161,39 @@ def test_text_features_keep_their_blanks_unless_the_header_has_them(predict, tmp
     model = exports.export_function(tmp_path / "m", lambda t: {"y": t + "!"}, t=(tf.string, [None]))
     assert predict("id,t\na, p \nb,\nc,[q]", model=model).y == {"a": " p !", "b": "!", "c": "[q]!"}
     assert predict("id, t\na,  p ", model=model, output="padded").y == {"a": " p !"}
+
+
+@pytest.mark.parametrize(
+    "content", [ESCAPED, ESCAPED.replace(",", "\t"), 'id,x\n"5\\"",1', 'id,x\n"a\\",b",1']
+)
+def test_quote_after_a_backslash_fails_its_row_and_names_the_flag(predict, content):
+    result = predict(content)
+    assert (result.code, result.rows) == (3, [])
+    assert "--quoting backslash" in result.errors[0]["message"]
+
+
+@pytest.mark.parametrize("delimiter", [",", ", "])
+@pytest.mark.parametrize("keep", [[], ["--keep", "city"]])
+def test_empty_cell_gets_the_default_unless_it_is_quoted(predict, tmp_path, delimiter, keep):
+    lines = ["id,age,city", "a,1,", 'b,,""', 'c,"2",', "d,3,Oslo"]
+    content = "\n".join(lines + lines[1:] * 5).replace(",", delimiter)
+    rows = predict(content, *keep, model=city_model(tmp_path / "m")).rows[:4]
+    assert [(row["years"], row["place"]) for row in rows] == [
+        (1, "none"),
+        (0, ""),
+        (2, "none"),
+        (3, "Oslo"),
+    ]
+    assert [row.get("city") for row in rows] == (["", "", "", "Oslo"] if keep else [None] * 4)
+
+
+@pytest.mark.parametrize(("encoding", "code"), [("utf-8", 0), ("cp1252", 0), ("cp1251", 3)])
+def test_first_accent_may_come_after_the_head(predict, encoding, code):
+    key = "ключ" if encoding == "cp1251" else "café"
+    padding = f"a,1,{' ' * 50_000}\n" * 25
+    result = predict(f"id,x,pad\n{padding}{key},2,".encode(encoding))
+    assert (result.code, result.y) == (code, {"a": 2} | ({} if code else {key: 4}))
+    assert ("Windows-1252" in result.stderr) == (encoding == "cp1252")
 
 
 def test_record_beyond_the_limit_fails_the_job_by_line(predict):

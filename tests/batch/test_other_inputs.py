@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests import jobs
+from tests.formats.models import city_model
 from tests.jobs import OK, R
 
 ROWS = [{"id": "a", "x": 1.0}, {"id": "b", "x": 2.0}, {"id": "c", "x": 3.0}]
@@ -76,6 +77,33 @@ def test_bad_json_line_fails_alone(predict, line, said, position):
     result = predict("\n".join(lines), name="in.jsonl")
     assert (result.y, result.failed) == (OK, [(None, position + 1, "bad_record")])
     assert said in result.errors[0]["message"]
+
+
+@pytest.mark.parametrize("early", [1, 30], ids=["in the head", "after the head"])
+@pytest.mark.parametrize("first", [{}, {"age": 1}])
+def test_json_field_is_read_wherever_it_appears_and_however_it_is_spelled(
+    predict, tmp_path, early, first
+):
+    rows = [{"id": "z", "city": "x" * 50_000, **first}] * early
+    rows += [{"id": "a", "Age": 2}, {"id": "b", "AGE ": 3, "CITY": "Oslo"}, {"id": "c", "age": 4}]
+    lines = "\n".join(map(json.dumps, rows))
+    result = predict(lines, name="in.jsonl", model=city_model(tmp_path / "m"))
+    assert [(row["years"], row["place"]) for row in result.rows[early:]] == [
+        (2, "none"),
+        (3, "Oslo"),
+        (4, "none"),
+    ]
+
+
+def test_json_field_that_stands_beside_the_wanted_one_is_another_column(predict):
+    result = predict('{"id":"a","x":1,"X":5}\n{"id":"b","X":5}', name="in.jsonl")
+    assert (result.y, result.failed) == ({"a": 2}, [("b", 2, "missing_value")])
+
+
+def test_example_with_a_feature_in_other_spelling_does_not_get_the_default(predict, tmp_path):
+    jobs.write_tfrecord(tmp_path / "in.tfrecord", [{"ID": "a", "Age": 35.0, "city": "Oslo"}])
+    result = predict(None, name="in.tfrecord", model=city_model(tmp_path / "m"))
+    assert result.rows == [{"id": "a", "place": "Oslo", "years": 35}]
 
 
 def test_parquet_columns_keep_their_types(predict, tmp_path):

@@ -90,7 +90,7 @@ def test_mistake_in_the_flags_is_exit_2(predict, vectors, flags, named):
 def test_floats_are_the_shortest_text_that_reads_back(predict):
     result = predict("id,x\na,0.05\nb,nan\nc,-inf\nd,1e-20")
     assert [row["y"] for row in result.rows] == [0.1, None, None, 2e-20]
-    assert result.stderr.count("NaN or infinity") == 1
+    assert result.stderr.count("written as null") == 1
 
 
 def test_formulas_are_exact_with_one_warning_or_made_safe(predict):
@@ -100,6 +100,40 @@ def test_formulas_are_exact_with_one_warning_or_made_safe(predict):
     assert exact.stderr.count("--spreadsheet-safe") == 1
     safe = predict(content, "--output-format", "csv", "--spreadsheet-safe", output="safe")
     assert safe.y == {"'=1+1": "2.0", "'@a": "2.0", "-5": "-2.0"}
+
+
+def test_header_is_guarded_like_any_cell(predict):
+    flags = ["--keep", "@note", "--output-format", "csv"]
+    exact = predict("=1+1,@note,x\na,n,1", *flags, key="=1+1")
+    assert (list(exact.rows[0]), "The header" in exact.stderr) == (["=1+1", "@note", "y"], True)
+    safe = predict(None, *flags, "--spreadsheet-safe", key="=1+1", output="safe")
+    assert safe.rows == [{"'=1+1": "a", "'@note": "n", "y": "2.0"}]
+
+
+@pytest.mark.parametrize("name", ["in.jsonl", "in.parquet"])
+@pytest.mark.parametrize("output_format", ["jsonl", "parquet"])
+def test_kept_empty_lists_stay_lists(predict, tmp_path, name, output_format):
+    rows = [{"id": "a", "x": 1, "tags": []}, {"id": "b", "x": 2, "tags": None}]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "in.parquet")
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    result = predict(None, "--keep", "tags", "--output-format", output_format, name=name)
+    assert [row["tags"] for row in result.rows] == [[], None]
+
+
+@pytest.mark.parametrize(
+    ("output_format", "written"),
+    [
+        ("jsonl", [{"k": 1}, {}]),
+        ("csv", ['{"k":1}', "{}"]),
+        ("parquet", [[("k", 1)], []]),
+        ("tfrecord", [[b'{"k":1}'], [b"{}"]]),
+    ],
+)
+def test_kept_map_is_an_object(predict, tmp_path, output_format, written):
+    counts = pa.array([[("k", 1)], []], pa.map_(pa.string(), pa.int64()))
+    pq.write_table(pa.table({"id": ["a", "b"], "x": [1, 2], "m": counts}), tmp_path / "in.parquet")
+    result = predict(None, "--keep", "m", "--output-format", output_format, name="in.parquet")
+    assert [row["m"] for row in result.rows] == written
 
 
 @pytest.mark.parametrize(

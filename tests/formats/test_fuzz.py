@@ -10,9 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from keyed_estimator import JobError
+from keyed_estimator.core.columns import Wanted
 from keyed_estimator.core.values import values_of
+from keyed_estimator.core.warnings import ignore_warning
 from keyed_estimator.formats import layout
-from keyed_estimator.formats.layout import ReadOptions, Wanted, ignore_warning
+from keyed_estimator.formats.options import ReadOptions
 from keyed_estimator.formats.source import Source
 from keyed_estimator.formats.tfrecord.frames import framed
 from tests import jobs
@@ -44,10 +46,20 @@ def read(data, pieces=1, block=1 << 20, **options):
     return found
 
 
-@given(st.sampled_from(["a,b\n", "a, b\n"]), st.text('x,""\n\r ', max_size=40), PIECES, BLOCKS)
-def test_any_text_reads_the_same_in_any_pieces(header, body, pieces, block):
-    data = (header + body).encode()
-    assert read(data, pieces, block, skip_rows=0) == read(data, skip_rows=0)
+@given(st.sampled_from(["a,b\n", "a, b\n"]), st.text('x,""\n\r \\', max_size=40), PIECES, BLOCKS)
+@pytest.mark.parametrize("quoting", ["minimal", "none", "backslash"])
+def test_any_text_reads_the_same_in_any_pieces(quoting, header, body, pieces, block):
+    data, options = (header + body).encode(), {"skip_rows": 0, "quoting": quoting}
+    assert read(data, pieces, block, **options) == read(data, **options)
+
+
+@given(st.lists(st.lists(st.text('x,"\\\n'), min_size=2, max_size=2).filter(any)), PIECES, BLOCKS)
+@pytest.mark.parametrize("quote", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_cells_that_python_escapes_with_a_backslash_read_back(quote, rows, pieces, block):
+    text = io.StringIO()
+    csv.writer(text, doublequote=False, escapechar="\\", quoting=quote).writerows(["ab", *rows])
+    found = read(text.getvalue().encode(), pieces, block, quoting="backslash", skip_rows=0)
+    assert [(failure, list(values)) for _, failure, values in found] == [(None, r) for r in rows]
 
 
 @given(st.text('xy,""\n', max_size=30), PIECES, BLOCKS)

@@ -14,6 +14,8 @@ from keyed_estimator.core.rows import Columns, Failures
 if TYPE_CHECKING:
     from keyed_estimator.formats.csv.reader import CsvLayout
 
+_SAMPLE_CELLS = 1024
+
 
 class BlockParser:
     """Parses the blocks of one file."""
@@ -22,6 +24,7 @@ class BlockParser:
         self._layout = layout
         positions = {*layout.positions.values(), *range(layout.named, layout.width)} or {0}
         self._types = {str(position): pa.binary() for position in positions}
+        self._nullable = {i for name, i in layout.positions.items() if name in layout.wanted.dtypes}
 
     def parse(self, data: bytes) -> pa.Table:
         """Returns the needed cells, in columns that are named by their position.
@@ -63,18 +66,40 @@ class BlockParser:
             failures.add(np.flatnonzero(arrays.mask(filled)), "bad_record", message)
         columns = {}
         for name, position in layout.positions.items():
-            cells = arrays.plain(table[str(position)])
-            if layout.dialect.padded and position:
-                cells = _without_padding(cells)
-            if cells.null_count:
-                cells = cells.fill_null(b"")
-            columns[name], invalid = (
-                (cells.view(pa.string()), ()) if is_ascii else arrays.as_text(cells)
-            )
-            encoding = layout.body.encoding or "utf-8"
-            message = f"Column {name!r} is not valid {encoding}. Pass the file's --encoding."
-            failures.add(invalid, "bad_record", message)
+            cells = arrays.plain(table.column(str(position)))
+            if name in layout.wanted.dictionaries and _has_repeats(cells):
+                encoded = cells.dictionary_encode()
+                # Each distinct cell is then trimmed and checked only once.
+                texts, invalid = self._texts(encoded.dictionary, position, is_ascii)
+                if not len(invalid):
+                    columns[name] = _as_dictionary(encoded.indices, texts)
+                    continue
+            columns[name], invalid = self._texts(cells, position, is_ascii)
+            if len(invalid):
+                encoding = layout.body.encoding or "utf-8"
+                message = f"Column {name!r} is not valid {encoding}. Pass the file's --encoding."
+                failures.add(invalid, "bad_record", message)
         return columns
+
+    def _texts(self, cells: pa.Array, position: int, is_ascii: bool) -> tuple[pa.Array, np.ndarray]:
+        """Returns the cells as text, and the positions of those that are not UTF-8."""
+        if self._layout.dialect.padded and position:
+            cells = _without_padding(cells)
+        if cells.null_count and position not in self._nullable:
+            cells = cells.fill_null(b"")
+        return (cells.view(pa.string()), arrays.NONE) if is_ascii else arrays.as_text(cells)
+
+
+def _has_repeats(cells: pa.Array) -> bool:
+    sample = cells[:_SAMPLE_CELLS]
+    return 4 * len(sample.unique()) <= 3 * len(sample)
+
+
+def _as_dictionary(indices: pa.Array, texts: pa.Array) -> pa.Array:
+    if texts.null_count:
+        encoded = texts.dictionary_encode()
+        indices, texts = encoded.indices.take(indices), encoded.dictionary
+    return pa.DictionaryArray.from_arrays(indices, texts, safe=False)
 
 
 def _without_padding(cells: pa.Array) -> pa.Array:

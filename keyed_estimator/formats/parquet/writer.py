@@ -1,10 +1,12 @@
 """Writes Parquet."""
 
+from collections.abc import Iterator
 from typing import BinaryIO
 
 import pyarrow as pa
 from pyarrow import parquet
 
+from keyed_estimator.core import arrays
 from keyed_estimator.core.rows import Columns, Failures
 from keyed_estimator.core.warnings import Warn
 from keyed_estimator.formats import conform
@@ -44,8 +46,22 @@ class ParquetWriter(TypedWriter):
     def _flush(self) -> parquet.ParquetWriter:
         if self._writer is None:
             schema = self._pending[0].schema
-            self._writer = parquet.ParquetWriter(self._file, schema, write_page_checksum=True)
+            self._writer = parquet.ParquetWriter(
+                self._file,
+                schema,
+                use_dictionary=list(self._repetitive_columns(schema)),
+                write_page_checksum=True,
+            )
         if self._pending:
             self._writer.write_table(pa.Table.from_batches(self._pending))
         self._pending, self._pending_bytes = [], 0
         return self._writer
+
+    def _repetitive_columns(self, schema: pa.Schema) -> Iterator[str]:
+        """Keys and floats seldom repeat, and trying a dictionary on them triples the time."""
+        for field in schema:
+            path, type_ = field.name, field.type
+            while arrays.is_list(type_):
+                path, type_ = f"{path}.list.element", type_.value_type
+            if (field.name,) != self._spec.keys and not pa.types.is_floating(type_):
+                yield path
