@@ -25,7 +25,7 @@ def find_encoding(data: bytes, given: str | None, warn: Warn) -> str | None:
         return "utf-8"
     given = given and codecs.lookup(given).name.removesuffix("-sig")
     start = data[:200]
-    if start.startswith((codecs.BOM_LE, codecs.BOM_BE)) or start.count(0) * 3 > len(start):
+    if start.startswith((codecs.BOM_LE, codecs.BOM_BE)) or start.count(0) * 4 > len(start):
         # The sample ends after an ASCII character, so that no surrogate pair is cut in two.
         sample, candidates = re.sub(rb"(?s)(\A(?:....)*..(?:\0.|.\0)).*", rb"\1", start), _WIDE
     elif given or data.isascii():
