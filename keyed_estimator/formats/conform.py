@@ -58,15 +58,29 @@ def as_printable(values: pa.Array) -> Converted:
     if types.is_float16(type_):
         digits = values.to_numpy(zero_copy_only=False).astype(str).astype(np.float32)
         return pa.array(digits, mask=arrays.mask(values.is_null())), NONE
-    if types.is_timestamp(type_):
-        return pc.replace_substring(values.cast(pa.string()), " ", "T"), NONE
-    if types.is_date(type_) or types.is_time(type_) or types.is_decimal(type_):
+    if types.is_timestamp(type_) or types.is_date(type_):
+        return _iso_dates(values), NONE
+    if types.is_time(type_) or types.is_decimal(type_):
         return values.cast(pa.string()), NONE
     if type_ != JSON and (
         types.is_temporal(type_) or types.is_nested(type_) or hasattr(type_, "storage_type")
     ):
         return cell_texts(values.to_pylist()), NONE
     return values, NONE
+
+
+def _iso_dates(values: pa.Array) -> pa.Array:
+    """Arrow prints a wrong date from the year 32768 on, so numpy prints those that are far off."""
+    moments = values.to_numpy(zero_copy_only=False)
+    is_far = np.abs(moments.astype("datetime64[Y]").view(np.int64)) > 30_000
+    near = pc.if_else(is_far, None, values).cast(pa.string())
+    texts = pc.replace_substring(near, " ", "T")
+    if not (is_far := is_far & ~np.isnat(moments)).any():
+        return texts
+    zone = "UTC" if getattr(values.type, "tz", None) else "naive"
+    unit = "D" if pa.types.is_date(values.type) else None
+    far = np.datetime_as_string(moments[is_far], unit, zone)  # type: ignore[arg-type]
+    return pc.replace_with_mask(texts, pa.array(is_far), pa.array(far.tolist(), pa.string()))
 
 
 def cell_texts(values: list[Any]) -> pa.Array:
@@ -88,7 +102,10 @@ def maps_as_json(column: pa.Array) -> pa.Array:
 def python_values(column: pa.Array) -> list[Any]:
     """Returns a column's values in Python, with maps as dicts."""
     if not _holds_map(column.type):
-        return values_of(column)
+        try:
+            return values_of(column)
+        except OverflowError:  # Python has no date past the year 9999.
+            return values_of(arrays.map_leaves(column, as_printable)[0])
 
     def with_text(value: Any) -> Any:
         if isinstance(value, dict):

@@ -37,7 +37,9 @@ def find_encoding(data: bytes, given: str | None, warn: Warn) -> str | None:
     from charset_normalizer import from_bytes
 
     # A table's digits and symbols count as noise, so no limit is set on that measure.
-    match = from_bytes(sample, cp_isolation=candidates, threshold=float("inf")).best()
+    matches = from_bytes(sample, cp_isolation=candidates, threshold=float("inf"))
+    # Delimiters and digits are ASCII, which the wrong byte order would turn into Chinese.
+    match = max(matches, key=lambda m: len(str(m).encode("ascii", "ignore")), default=None)
     if match is None or (match.encoding == "cp1252" and not _looks_western(data)):
         if given:
             return given

@@ -1,30 +1,18 @@
 """The interface of an input format: what a file holds, how it is divided, and its rows."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import BinaryIO, NamedTuple, Protocol
 
-import numpy as np
 import pyarrow as pa
 
-from keyed_estimator.core.columns import Wanted, renamed  # noqa: F401
 from keyed_estimator.core.rows import Rows
-from keyed_estimator.core.warnings import Warn, ignore_warning  # noqa: F401
-from keyed_estimator.formats import options
+from keyed_estimator.core.warnings import Warn
 
 # A file is sniffed from its head, and read a block at a time.
 HEAD_BYTES = 1 << 20
 BLOCK_BYTES = 2 << 20
 MAX_RECORD_BYTES = 64 << 20
-
-
-class ReadOptions(options.ReadOptions):
-    """The reading options that every stored plan has. New code uses `formats.options`."""
-
-
-ReadOptions.__annotations__ = {
-    name: type_ for name, type_ in options.ReadOptions.__annotations__.items() if name != "quoting"
-}
 
 
 class DamagedFileError(Exception):
@@ -78,8 +66,8 @@ class Layout(Protocol):
     def types(self) -> Mapping[str, pa.DataType]:
         """The type that each carried column has, or that most of its first values have."""
 
-    def split(self, file: BinaryIO, size: int, pieces: int) -> list[Extent]:
-        """Divides an uncompressed file into at most `pieces` extents of similar size."""
+    def framing(self) -> Framing | None:
+        """Returns how to find records in the uncompressed bytes, or None if that cannot be done."""
 
     def read(self, file: BinaryIO, extent: Extent, warn: Warn) -> Iterator[Rows]:
         """Yields every record of the extent once, in order."""
@@ -95,31 +83,5 @@ class EmptyLayout:
     def framing(self) -> None:
         return None
 
-    def split(self, file: BinaryIO, size: int, pieces: int) -> list[Extent]:
-        return [Extent()]
-
     def read(self, file: BinaryIO, extent: Extent, warn: Warn) -> Iterator[Rows]:
         return iter(())
-
-
-def match_names(found: Sequence[str], wanted: Sequence[str]) -> dict[str, int]:
-    """Returns the position of each wanted name that is found."""
-    return Wanted(tuple(wanted)).match(found)
-
-
-def cut(blocks: Iterable[tuple[np.ndarray, np.ndarray]], size: int, pieces: int) -> list[Extent]:
-    """Divides a file, given the offset and the line at which each of its records starts."""
-    extents, records = [Extent()], 0
-    targets = np.arange(1, pieces) * size // pieces
-    for starts, lines in blocks:
-        chosen = np.searchsorted(starts, targets)
-        for index in np.unique(chosen[chosen < len(starts)]).tolist():
-            if records + index:
-                start, first, last = int(starts[index]), records + index + 1, extents.pop()
-                extents.append(last._replace(stop=start, records=first - last.first_record))
-                extents.append(Extent(start, None, first, int(lines[index])))
-        targets = targets[chosen == len(starts)]
-        records += len(starts)
-        if not targets.size:
-            break
-    return extents

@@ -55,9 +55,4 @@ def _sniff(file: BinaryIO, format_: str, wanted: Wanted) -> Layout:
     if not (head := read_fully(file.read, HEAD_BYTES)):
         return EmptyLayout()
     options = ReadOptions(format_, delimiter=",", decimal=".", encoding="utf-8", skip_rows=0)
-    if format_ == "parquet":
-        from keyed_estimator.formats.parquet import reader
-
-        if not hasattr(reader, "sniff"):
-            return reader.sniff_parquet(file, wanted)
     return load(FORMATS[format_].reader)(file, head, options, wanted, ignore_warning)

@@ -45,7 +45,7 @@ FORMATS = {
         "parquet.reader:sniff",
         "parquet.writer:ParquetWriter",
         ("parquet", "pq"),
-        "parquet:is_parquet",
+        "parquet.reader:is_parquet",
     ),
     "tfrecord": Format(
         "tfrecord.reader:sniff",

@@ -13,7 +13,7 @@ from keyed_estimator.core.errors import UsageError
 from keyed_estimator.core.warnings import Warn
 from keyed_estimator.formats import layout
 from keyed_estimator.formats.encoding import extends_ascii, find_encoding, read_as_utf8, to_utf8
-from keyed_estimator.formats.layout import Extent, Framing, cut, too_long
+from keyed_estimator.formats.layout import Extent, Framing, too_long
 from keyed_estimator.formats.streams import Read, read_extent, read_fully
 
 LF, CR = 10, 13
@@ -129,19 +129,6 @@ class Body:
             return None
         records = data[len(self.preamble) :]
         return records if records.endswith(b"\n") else records + b"\n"
-
-    def split(self, file: BinaryIO, size: int, pieces: int, scan: Scan) -> list[Extent]:
-        """Divides the file at record boundaries, unless its encoding hides them from `scan`."""
-        if (framing := self.framing(scan)) is None:
-            return [Extent()]
-
-        def starts() -> Iterator[tuple[np.ndarray, np.ndarray]]:
-            offset = file.seek(framing.start)
-            for block, line in _blocks(file.read, self._first_line(), scan):
-                yield block.starts + offset, block.lines + line
-                offset += len(block.data)
-
-        return cut(starts(), size, pieces)
 
     def _first_line(self) -> int:
         return 1 + len(re.findall(rb"\r\n|\r|\n", self.preamble))

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, BinaryIO
 
 from keyed_estimator.core.rows import Columns
-from keyed_estimator.core.values import to_json, values_of
+from keyed_estimator.core.values import to_json
 from keyed_estimator.core.warnings import Warn
 from keyed_estimator.formats import conform
 from keyed_estimator.formats.part import PartSpec, Writer
@@ -25,7 +25,7 @@ def error_lines(spec: PartSpec, keys: Columns, details: Sequence[Mapping[str, An
             return None
         return conform.as_written(value, spec.is_binary(name))
 
-    values = {name: values_of(column) for name, column in keys.items()}
+    values = {name: conform.python_values(column) for name, column in keys.items()}
     lines = []
     for row, detail in enumerate(details):
         key = to_json({name: as_json_value(name, column[row]) for name, column in values.items()})

@@ -90,7 +90,24 @@ def test_mistake_in_the_flags_is_exit_2(predict, vectors, flags, named):
 def test_floats_are_the_shortest_text_that_reads_back(predict):
     result = predict("id,x\na,0.05\nb,nan\nc,-inf\nd,1e-20")
     assert [row["y"] for row in result.rows] == [0.1, None, None, 2e-20]
-    assert result.stderr.count("written as null") == 1
+    assert result.stderr.count("NaN or infinity") == 1
+
+
+def test_kept_nan_becomes_null_with_a_warning(predict):
+    result = predict('{"id":"a","x":1,"w":[NaN]}', "--keep", "w", name="in.jsonl")
+    assert (result.rows[0]["w"], result.stderr.count("written as null")) == ([None], 1)
+
+
+@pytest.mark.parametrize("output_format", ["jsonl", "csv"])
+def test_far_dates_are_written_rightly(predict, tmp_path, output_format):
+    texts = ["2026-01-02T00:00:00.000", "200000-01-02T00:00:00.000", "12000-01-02T00:00:00.000"]
+    times = pa.array(np.array(texts, "datetime64[ms]"))
+    days = pa.ListArray.from_arrays([0, 1, 2, 3], times.cast(pa.date32()))
+    table = pa.table({"id": times, "x": [1, 2, None], "days": days})
+    pq.write_table(table, tmp_path / "in.parquet")
+    result = predict(None, "--keep", "days", "--output-format", output_format, name="in.parquet")
+    assert [*result.y, result.failed[0][0]] == texts
+    assert result.rows[1]["days"] in (["200000-01-02"], '["200000-01-02"]')
 
 
 def test_formulas_are_exact_with_one_warning_or_made_safe(predict):

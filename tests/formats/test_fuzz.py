@@ -14,7 +14,9 @@ from keyed_estimator.core.columns import Wanted
 from keyed_estimator.core.values import values_of
 from keyed_estimator.core.warnings import ignore_warning
 from keyed_estimator.formats import layout
+from keyed_estimator.formats.layout import Extent
 from keyed_estimator.formats.options import ReadOptions
+from keyed_estimator.formats.ranges import Boundary, find_boundaries
 from keyed_estimator.formats.source import Source
 from keyed_estimator.formats.tfrecord.frames import framed
 from tests import jobs
@@ -27,18 +29,29 @@ JSON_VALUES = st.recursive(
 )
 
 
+def extents(source, data, pieces):
+    """Divides the file at the record boundaries before evenly spaced offsets."""
+    if not (framing := source.framing()):
+        return [Extent()]
+    first = Boundary(framing.start, 0, 0)
+    edges = [piece * len(data) // pieces for piece in range(1, pieces)]
+    found = [Extent()]
+    for offset, records, lines in find_boundaries(io.BytesIO(data), framing, first, edges):
+        if records >= (last := found[-1]).first_record:
+            found[-1] = last._replace(stop=offset, records=records + 1 - last.first_record)
+            found.append(Extent(offset, None, records + 1, framing.first_line + lines))
+    return found
+
+
 def read(data, pieces=1, block=1 << 20, **options):
-    """Each record's number, line, failure, and values of `a` and `b`."""
-
-    def open_(path):
-        return io.BytesIO(data)
-
-    source = Source.sniff(open_, "f", ReadOptions(**options), Wanted(("a", "b")), ignore_warning)
+    """Each record's line, failure, and values of `a` and `b`."""
+    file = io.BytesIO(data)
+    source = Source.sniff(file, "f", ReadOptions(**options), Wanted(("a", "b")), ignore_warning)
     found = []
     with mock.patch.object(layout, "BLOCK_BYTES", block):
-        for extent in source.split(open_, len(data), pieces):
+        for extent in extents(source, data, pieces):
             assert extent.first_record == len(found) + 1
-            for rows in source.read(open_, extent, ignore_warning):
+            for rows in source.read(file, extent, ignore_warning):
                 lines = [None] * rows.size if rows.lines is None else rows.lines.tolist()
                 values = zip(*(values_of(rows.column(name)) for name in "ab"), strict=True)
                 found += zip(lines, map(rows.failures.get, range(rows.size)), values, strict=True)

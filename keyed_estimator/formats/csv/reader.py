@@ -54,9 +54,6 @@ class CsvLayout:
     def framing(self) -> Framing | None:
         return self.body.framing(self.dialect.scan)
 
-    def split(self, file: BinaryIO, size: int, pieces: int) -> list[Extent]:
-        return self.body.split(file, size, pieces, self.dialect.scan)
-
     def records_of(self, data: bytes) -> bytes | None:
         """Returns another file's records, or None unless this layout is sure to fit that file."""
         records = self.body.records_of(data) if self.body.preamble.endswith(b"\n") else None

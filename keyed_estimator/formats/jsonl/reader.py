@@ -56,9 +56,6 @@ class JsonLayout:
     def framing(self) -> Framing | None:
         return self.body.framing(scan_lines) if self.by_line else None
 
-    def split(self, file: BinaryIO, size: int, pieces: int) -> list[Extent]:
-        return self.body.split(file, size, pieces, scan_lines) if self.by_line else [Extent()]
-
     def records_of(self, data: bytes) -> bytes | None:
         """Returns another file's records, or None unless this layout is sure to fit that file."""
         records = self.body.records_of(data) if self.by_line and self.columns else None

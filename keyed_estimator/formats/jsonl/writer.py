@@ -29,7 +29,8 @@ class JsonLinesWriter(Writer):
         if self._spec.is_binary(name):
             column, _ = arrays.map_leaves(column, conform.as_b64_objects)
         column, _ = arrays.map_leaves(self._as_text(name, column, failures), conform.as_printable)
-        if arrays.map_leaves(column, _not_finite)[1].size:
+        # The scorer warns of NaN in the model's outputs.
+        if name in self._spec.carried and arrays.map_leaves(column, _not_finite)[1].size:
             self._warn_of_nan(name)
         return column
 

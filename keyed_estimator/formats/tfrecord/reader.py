@@ -24,7 +24,7 @@ from keyed_estimator.core.rows import SERIALIZED, Failures, Rows
 from keyed_estimator.core.signature import Feature
 from keyed_estimator.core.values import column_of
 from keyed_estimator.core.warnings import Warn
-from keyed_estimator.formats.layout import Extent, Framing, cut
+from keyed_estimator.formats.layout import Extent, Framing
 from keyed_estimator.formats.options import ReadOptions
 from keyed_estimator.formats.streams import read_extent
 from keyed_estimator.formats.tfrecord import messages
@@ -57,10 +57,6 @@ class TfRecordLayout:
 
     def framing(self) -> Framing:
         return FRAMING
-
-    def split(self, file: BinaryIO, size: int, pieces: int) -> list[Extent]:
-        starts = (frames.bounds[:-1] + frames.offset for frames in read_frames(file.read, 0))
-        return cut(((offsets, np.ones_like(offsets)) for offsets in starts), size, pieces)
 
     def read(self, file: BinaryIO, extent: Extent, warn: Warn) -> Iterator[Rows]:
         for frames in read_frames(read_extent(file, extent), extent.start):
