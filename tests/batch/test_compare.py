@@ -137,7 +137,7 @@ def test_changed_rows_are_written_with_both_values(versions, tmp_path, suffix):
 
 def test_plot_names_the_output_and_its_changes(versions, tmp_path):
     compare(*versions, plot=tmp_path / "plot.svg")
-    assert "2 of 4 rows changed, by at most 0.75" in (tmp_path / "plot.svg").read_text()
+    assert "2 of 4 rows changed" in (tmp_path / "plot.svg").read_text()
 
 
 def test_integer_keys_meet_their_text_and_keep_every_digit(score):

@@ -56,7 +56,7 @@ def draw(
             _draw_points(axes, tallies[name])
             changes = result.outputs[name]
             axes.set_title(
-                f"{name}\n{changes.changed:,} of {result.matched:,} rows changed, "
+                f"{name}\n{changes.changed:,} of {result.matched:,} rows changed\n"
                 f"by at most {changes.max_abs_diff:.3g}",
                 fontsize=11,
             )
