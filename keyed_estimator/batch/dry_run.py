@@ -89,7 +89,9 @@ def dry_run(
         mapping = scorer.mapping
         reader = make_reader(mapping, reading, rows, len(files))
         planned_for = workers or ClusterWorkers.size
-        splitter = Splitter(reader, files, planned_for, running.split_size, warnings.add)
+        splitter = Splitter(
+            reader, files, planned_for, running.split_size, warnings.add, sample_only=True
+        )
         sniffed = list(splitter.sniffed.values())
         part = make_part_spec(mapping, sniffed, writing, rows)
         first_rows = replace(

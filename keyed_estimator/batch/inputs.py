@@ -57,24 +57,32 @@ def find_inputs(
     listed = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
     if not listed:
         raise UsageError("There is no input. Pass a file, a folder or a glob as --input.")
+    expanded = {given: _expand(given) for given in map(os.fspath, listed)}
+    # A shell expands `table/*.parquet` itself, so even a file that is named may be a deleted one.
+    live = datasets.live_files(
+        [file for found in expanded.values() for file in found.every_file()],
+        [folder for found in expanded.values() for folder in found.folders],
+    )
     resolve = _LinkResolver()
     excluded = set(map(resolve, exclude))
-    found: dict[str, tuple[FileInfo, datasets.Partition]] = {}
-    for pattern in map(os.fspath, listed):
-        matched = _expand(pattern, as_files)
-        usable = {key: file for file in matched if (key := resolve(file.path)) not in excluded}
-        if not usable:
+    found: dict[str, FileInfo] = {}
+    for given, matches in expanded.items():
+        files = [file for file in matches.visible_files() if file in live]
+        if not matches.is_one_file:
+            files = _without_side_files(files, given, as_files)
+        if not files and not (matches.is_one_file and live):
+            raise UsageError(f"The input {given!r} matches no file that holds current rows.")
+        usable = {key: file for file in files if (key := resolve(file.path)) not in excluded}
+        if files and not usable:
             raise UsageError(
-                f"The input {pattern!r} is output that this job would replace. "
+                f"The input {given!r} is output that this job would replace. "
                 "Choose another --output."
             )
         for key, file in usable.items():
-            found.setdefault(key, (file, matched[file]))
-    files = sorted(found.values(), key=lambda pair: pair[0].path)
-    names = short_names([file.path for file, _ in files])
-    return [
-        InputFile(*file, name, values) for (file, values), name in zip(files, names, strict=True)
-    ]
+            found.setdefault(key, file)
+    files = sorted(found.values())
+    names = short_names([file.path for file in files])
+    return [InputFile(*file, name, live[file]) for file, name in zip(files, names, strict=True)]
 
 
 def short_names(paths: Sequence[str]) -> list[str]:
@@ -91,7 +99,34 @@ def is_pipe(path: str) -> bool:
     return stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode) or stat.S_ISCHR(mode)
 
 
-def _expand(given: str, as_files: bool) -> dict[FileInfo, datasets.Partition]:
+class _Matches(NamedTuple):
+    """The files that one pattern matches, and each matching folder with all its files."""
+
+    pattern: str
+    files: list[FileInfo]
+    folders: dict[str, list[FileInfo]]
+
+    @property
+    def is_one_file(self) -> bool:
+        return len(self.files) == 1 and self.files[0].path == self.pattern
+
+    def every_file(self) -> list[FileInfo]:
+        return [*self.files, *(file for below in self.folders.values() for file in below)]
+
+    def visible_files(self) -> list[FileInfo]:
+        """Leaves out markers and working folders, unless the pattern itself asks for them."""
+        files, folders = self.files, self.folders
+        if not os.path.basename(self.pattern).startswith(("_", ".")):
+            above_any_depth = self.pattern.partition("/**")[0]
+            files = [file for file in files if not _is_hidden(file.path, above_any_depth)]
+            folders = {name: below for name, below in folders.items() if not _is_hidden(f"{name}/")}
+        visible = (
+            f for name, below in folders.items() for f in below if not _is_hidden(f.path, name)
+        )
+        return [*files, *visible]
+
+
+def _expand(given: str) -> _Matches:
     if is_pipe(given):
         raise UsageError(
             f"The input {given!r} is a pipe, which can be read only once. A job needs files, so "
@@ -101,35 +136,15 @@ def _expand(given: str, as_files: bool) -> dict[FileInfo, datasets.Partition]:
     # A descriptor's number means another file in a worker process.
     pattern = os.path.realpath(given) if _DESCRIPTOR.fullmatch(given) else storage.absolute(given)
     try:
-        files, folders = patterns.expand(pattern)
-        if [file.path for file in files] == [pattern]:
-            return {files[0]: datasets.partition_of(pattern)}
-        live = datasets.live_files([*files, *(f for fs in folders.values() for f in fs)], folders)
+        return _Matches(pattern, *patterns.expand(pattern))
     except OSError as error:
         raise UsageError(f"Cannot list the input {given!r}: {error}.") from error
-    if not _HIDDEN.match("/" + os.path.basename(pattern)):
-        files = [file for file in files if not _is_hidden(file.path, _fixed_folder(pattern))]
-        folders = {f: fs for f, fs in folders.items() if not _is_hidden_folder(f, pattern)}
-    for folder, below in folders.items():
-        files += [file for file in below if not _is_hidden(file.path, folder)]
-    files = _without_side_files([file for file in files if file in live], given, as_files)
-    if not files:
-        raise UsageError(f"The input {given!r} matches no file that holds rows.")
-    return {file: live[file] for file in files}
 
 
-def _fixed_folder(pattern: str) -> str:
-    """Returns the part of a glob below which names are matched, and may be left out as hidden."""
-    return pattern.partition("/**")[0] if "/**" in pattern else ""
-
-
-def _is_hidden(path: str, folder: str) -> bool:
-    is_below = folder and path.startswith(folder)
-    return bool(_HIDDEN.search(path, len(folder) if is_below else path.rfind("/")))
-
-
-def _is_hidden_folder(folder: str, pattern: str) -> bool:
-    return folder != pattern and bool(_HIDDEN.search(f"{folder}/", folder.rfind("/")))
+def _is_hidden(path: str, folder: str | None = None) -> bool:
+    """Looks at the names below `folder` if the path is in it, and otherwise at its last name."""
+    is_below = folder and path.startswith(f"{folder}/")
+    return bool(_HIDDEN.search(path, len(folder or "") if is_below else path.rfind("/", 0, -1)))
 
 
 def _without_side_files(files: list[FileInfo], given: str, as_files: bool) -> list[FileInfo]:

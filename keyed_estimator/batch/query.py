@@ -40,7 +40,7 @@ def query(url: str, inputs: Sequence[str], predictions: BinaryIO, **options: Any
         spec = spec_for_files(spec, spec.read_signature(), reading, rows)
         scorer = stack.enter_context(contextlib.closing(spec.open(warn=warnings.add)))
         reader = make_reader(scorer.mapping, reading, rows, len(files))
-        sniffed = Splitter(reader, files, 1, sys.maxsize, warnings.add).sniffed
+        sniffed = Splitter(reader, files, 1, sys.maxsize, warnings.add, sample_only=True).sniffed
         part = make_part_spec(scorer.mapping, sniffed.values(), writing, rows)
         writer = open_writer(part, predictions, warnings.add)
         for batch in reader.read(Split(0, files, Extent(), 0, sniffed[0]), warnings.add):

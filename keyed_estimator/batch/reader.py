@@ -3,9 +3,9 @@
 import contextlib
 import io
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -210,7 +210,7 @@ class InputReader:
             sniffed = self.sniff(group[0], None, ignore_warning)
             named = ((file.path, file.name) for file in group)
             with naming(group[0].path.removesuffix(group[0].name)):
-                for rows in files_format.read_files(storage.open_file, named, self.wanted):
+                for rows in files_format.read_files(_opener_in_order(group), named, self.wanted):
                     file_of = np.arange(rows.size)
                     batch = Batch(rows, group[start : start + rows.size], file_of, file_of * 0 + 1)
                     yield _with_partition(batch, sniffed)
@@ -271,6 +271,18 @@ def _fetch_small_files(files: Sequence[InputFile]) -> Iterator[tuple[InputFile, 
         some = files[start : start + _FILES_FETCHED_TOGETHER]
         contents = map(fetch, some) if storage.is_local(some[0].path) else in_threads(fetch, some)
         yield from zip(some, contents, strict=True)
+
+
+def _opener_in_order(files: Sequence[InputFile]) -> Callable[[str], BinaryIO]:
+    """Returns a function to open each of the files in turn, which fetches remote ones ahead."""
+    fetched = _fetch_small_files(files)
+
+    def open_next(path: str) -> BinaryIO:
+        file, data = next(fetched)
+        assert file.path == path
+        return storage.open_file(path) if data is None else io.BytesIO(data)
+
+    return storage.open_file if storage.is_local(files[0].path) else open_next
 
 
 def _row_keys(files: Sequence[InputFile], file_of: np.ndarray, records: np.ndarray) -> pa.Array:

@@ -75,6 +75,9 @@ class Splitter:
 
     Those are the files to divide, and a sample of the others. Workers sniff the rest.
 
+    Args:
+        sample_only: Whether to sniff only the sample. Then `estimate` works, but `plan` does not.
+
     Attributes:
         sniffed: The sniffed files, by their position among the inputs.
     """
@@ -86,6 +89,8 @@ class Splitter:
         workers: int,
         split_size: int | None,
         warn: Warn,
+        *,
+        sample_only: bool = False,
     ) -> None:
         self._reader, self._files, self._workers = reader, files, workers
         self._is_by_file = reader.options.input_format == "files"
@@ -93,7 +98,8 @@ class Splitter:
         self._split_size = split_size or self._even_split_size()
         self._heads: dict[int, _Head] = {}
         chosen = {*sample_positions(len(files))}
-        chosen.update(i for i in range(len(files)) if self._pieces(i) > 1)
+        if not sample_only:
+            chosen.update(i for i in range(len(files)) if self._pieces(i) > 1)
         warnings: dict[int, list[tuple[str, str]]] = {position: [] for position in sorted(chosen)}
         results = in_threads(lambda i: self._sniff(i, warnings[i]), warnings)
         self.sniffed = dict(zip(warnings, results, strict=True))
@@ -104,7 +110,7 @@ class Splitter:
         """Returns about how many splits there will be, without reading anything more."""
         total = 0
         for first, count in self._groups():
-            if first in self._heads:
+            if first in self._heads or first not in self.sniffed:
                 total += self._pieces(first)
             else:
                 total += len(self._extents_unread(first)) if count == 1 else 1

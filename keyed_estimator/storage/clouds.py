@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import os
+import threading
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from keyed_estimator.storage.object_store import ObjectStore
 from keyed_estimator.storage.store import FileInfo, StoreSettings, list_from_files
 
 _CONNECT_SECONDS = 5
-_SILENCE_SECONDS = 10
+_SILENCE_SECONDS = 8
 _S3_FLAGS = (
     "access_key_id",
     "secret_access_key",
@@ -93,19 +94,6 @@ class S3Store(ObjectStore):
             **({"tls_ca_file_path": settings.ca_file} if has_ca_file else {}),
         )
 
-    def delta_options(self) -> dict[str, str]:
-        """Returns the same settings as the deltalake package takes them."""
-        settings = self.connection_settings()
-        options = {
-            "aws_endpoint_url": settings.endpoint,
-            "aws_region": settings.region,
-            "aws_access_key_id": settings.access_key,
-            "aws_secret_access_key": settings.secret_key,
-            "aws_session_token": settings.session_token,
-            "aws_allow_http": "true" if (settings.endpoint or "").startswith("http:") else None,
-        }
-        return {name: value for name, value in options.items() if value}
-
 
 class GcsStore(ObjectStore):
     """The `Store` for `gs://`."""
@@ -124,11 +112,23 @@ class GcsStore(ObjectStore):
         if emulator := self.connection_settings()[0]:
             scheme, _, host = emulator.rstrip("/").rpartition("://")
             options |= {"anonymous": True, "scheme": scheme or "http", "endpoint_override": host}
-        return fs.GcsFileSystem(**options)
+        system = fs.GcsFileSystem(**options)
+        # Arrow has no timeout for this store, and would wait for minutes on a silent endpoint.
+        probe = threading.Thread(target=_look_up_quietly, args=(system, bucket), daemon=True)
+        probe.start()
+        probe.join(_SILENCE_SECONDS)
+        if probe.is_alive():
+            raise TimeoutError(f"no reply within {_SILENCE_SECONDS} s")
+        return system
 
     def list_folder(self, folder: str) -> tuple[list[FileInfo], list[str]]:
         # Arrow's listing of one level leaves out the subfolders that have no marker object.
         return list_from_files(folder, self.files_below(folder))
+
+
+def _look_up_quietly(system: Any, bucket: str) -> None:
+    with contextlib.suppress(OSError):  # The request that follows meets the same error.
+        system.get_file_info(bucket)
 
 
 def _parse_s3_flags(beam_options: tuple[str, ...]) -> argparse.Namespace:

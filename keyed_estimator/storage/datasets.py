@@ -8,18 +8,20 @@ from typing import Any
 from urllib.parse import unquote
 
 from keyed_estimator.core.errors import JobError, UsageError, quoted
-from keyed_estimator.storage.files import children, file_infos, is_folder
-from keyed_estimator.storage.paths import is_local, join, parent
-from keyed_estimator.storage.store import FileInfo, StorageError, store_of
+from keyed_estimator.storage.copies import local_copy
+from keyed_estimator.storage.files import children, file_infos, in_threads, is_folder
+from keyed_estimator.storage.paths import join, parent
+from keyed_estimator.storage.store import FileInfo, StorageError
 
 # Columns that have one value for all the rows of a file. None is a missing value.
 Partition = dict[str, str | None]
 
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+_ICEBERG_METADATA = r"(v\d+|\d+-[-\w]+)(\.gz)?\.metadata\.json(\.gz)?"
 _TABLE_MARKERS = {
     "Delta": re.compile(r"(.*?)/_delta_log/"),
     "Hudi": re.compile(r"(.*?)/\.hoodie/"),
-    "Iceberg": re.compile(r"(.*)/metadata/[^/]*\.metadata\.json(\.gz)?$"),
+    "Iceberg": re.compile(rf"(.*)/metadata/{_ICEBERG_METADATA}$"),
 }
 # With these features, the rows of a table are still exactly the rows of its live Parquet files.
 _HARMLESS_DELTA_FEATURES = {"timestampntz", "v2checkpoint", "vacuumprotocolcheck", "typewidening"}
@@ -40,7 +42,7 @@ def live_files(files: Sequence[FileInfo], listed: Iterable[str]) -> dict[FileInf
     """Returns the files that hold current rows, each with its partition's columns.
 
     Args:
-        files: The files that a folder or a glob gave. They may be only a part of a table.
+        files: The files that some paths, folders or globs gave. They may be only a part of a table.
         listed: The folders that were listed in full, so that `files` shows any table in them.
 
     Raises:
@@ -69,7 +71,7 @@ def _find_tables(files: Sequence[FileInfo], listed: set[str]) -> dict[str, str]:
     tables = {}
     for kind, marker in _TABLE_MARKERS.items():
         tables |= {match[1]: kind for file in files if (match := marker.match(file.path))}
-    # A glob, or a folder within a table, does not show the table's own folder.
+    # A file, a glob, or a folder within a table does not show the table's own folder.
     unseen: set[str] = set()
     for folder in {parent(file.path) for file in files if "parquet" in os.path.basename(file.path)}:
         above = []
@@ -77,7 +79,8 @@ def _find_tables(files: Sequence[FileInfo], listed: set[str]) -> dict[str, str]:
             above = [] if folder in listed else [*above, folder]
             folder = parent(folder)
         unseen.update(above)
-    return tables | {folder: kind for folder in sorted(unseen) if (kind := _table_kind(folder))}
+    kinds = zip(sorted(unseen), in_threads(_table_kind, sorted(unseen)), strict=True)
+    return tables | {folder: kind for folder, kind in kinds if kind}
 
 
 def _table_kind(folder: str) -> str | None:
@@ -89,7 +92,7 @@ def _table_kind(folder: str) -> str | None:
         names = children(join(folder, "metadata"))
     except StorageError:  # A role may have no access above the folder that it was given.
         return None
-    return "Iceberg" if any(".metadata.json" in name for name in names) else None
+    return "Iceberg" if any(re.fullmatch(_ICEBERG_METADATA, name) for name in names) else None
 
 
 def _delta_files(root: str) -> dict[str, Partition]:
@@ -107,7 +110,8 @@ def _delta_files(root: str) -> dict[str, Partition]:
     import pyarrow as pa
 
     try:
-        table = deltalake.DeltaTable(root, storage_options=_delta_options(root))
+        # The package has a client and settings of its own, so it is shown only a copy of the log.
+        table = deltalake.DeltaTable(os.path.dirname(local_copy(join(root, "_delta_log"))))
         _check_delta_features(table, root)
         actions = pa.table(table.get_add_actions(flatten=True))
     except (deltalake.exceptions.DeltaError, OSError) as error:
@@ -140,9 +144,3 @@ def _check_delta_features(table: Any, root: str) -> None:
             f"The Delta table {root} uses the feature {quoted(unread)}, so its files do not show "
             "its current rows. Export those to Parquet, or drop the feature from the table."
         )
-
-
-def _delta_options(root: str) -> dict[str, str] | None:
-    """Points the deltalake package, which has its own client, at the same store."""
-    options = None if is_local(root) else getattr(store_of(root), "delta_options", None)
-    return options() if options else None

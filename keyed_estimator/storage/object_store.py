@@ -20,10 +20,13 @@ _Result = TypeVar("_Result")
 RETRY_SECONDS = 15.0
 
 _UPLOAD_BLOCK_BYTES = 8 << 20
-_NOT_FOUND = re.compile(r"NO_SUCH_(KEY|BUCKET)|NOT_FOUND|Path does not exist")
+_NOT_FOUND = re.compile(
+    r"AWS Error (NO_SUCH_(KEY|BUCKET)|RESOURCE_NOT_FOUND)|Status\(NOT_FOUND|Path does not exist"
+    r"|Not a (regular file|directory)|Cannot use file .* as a directory"
+)
 _REFUSED = re.compile(
-    r"ACCESS_DENIED|INVALID_ACCESS_KEY|SIGNATURE_DOES_NOT_MATCH|PERMISSION_DENIED|UNAUTHENTICATED"
-    r"|HTTP status 40[013]|ExpiredToken|InvalidToken"
+    r"AWS Error (ACCESS_DENIED|INVALID_ACCESS_KEY|SIGNATURE_DOES_NOT_MATCH)|HTTP status 40[013]"
+    r"|Status\((PERMISSION_DENIED|UNAUTHENTICATED)|ExpiredToken|InvalidToken|OAuth2 access token"
 )
 
 
@@ -235,6 +238,7 @@ def _file_info(path: str, info: Any) -> FileInfo:
 
 
 def _is_transient(error: BaseException) -> bool:
-    if not isinstance(error, OSError) or isinstance(error, FileNotFoundError):
+    is_absent = isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError)
+    if is_absent or not isinstance(error, OSError):
         return False
     return not (_NOT_FOUND.search(str(error)) or _REFUSED.search(str(error)))

@@ -90,8 +90,13 @@ def test_a_delta_table_gives_only_its_live_rows(delta_table, echo, tmp_path, pat
     assert verify(tmp_path).ok
 
 
-def test_a_delta_table_is_read_from_a_bucket(delta_table, echo, s3, tmp_path):
-    batch_predict(echo, stores.upload(delta_table, f"{s3}/table"), tmp_path, keys="id")
+def test_a_delta_tables_files_named_one_by_one_give_only_live_rows(delta_table, echo, tmp_path):
+    batch_predict(echo, delta_table.glob("*/*.parquet"), tmp_path, keys="id")
+    assert jobs.by_key(tmp_path) == LIVE
+
+
+def test_a_delta_table_is_read_from_a_bucket(delta_table, echo, bucket, tmp_path):
+    batch_predict(echo, stores.upload(delta_table, f"{bucket}/table"), tmp_path, keys="id")
     assert jobs.by_key(tmp_path) == LIVE
 
 
@@ -201,3 +206,17 @@ def test_a_folder_of_images_is_scored_a_file_a_row(predict, cli, image_width, tm
     assert [e["key"] for e in result.errors] == [{"path": "kind=dog/cut.png"}]
     assert predict(None, *flags, "--resume", name="in", model=image_width, key=None).code == 0
     assert cli("verify", result.out, "--rescore", 2)[0] == 0
+
+
+def test_files_in_a_bucket_feed_a_keyed_model_under_their_paths(s3, tmp_path):
+    model = exports.export_function(
+        tmp_path / "m",
+        lambda id, data: {"id": exports.marked(id), "y": tf.strings.length(data)},
+        id=(tf.string, [None]),
+        data=(tf.string, [None]),
+    )
+    sizes = {"a.bin": 1, "b/large.bin": 300_000, "c.bin": 0}
+    for name, size in sizes.items():
+        stores.put(f"{s3}/in/{name}", bytes(size))
+    batch_predict(model, f"{s3}/in", tmp_path / "out", input_format="files", progress=True)
+    assert jobs.by_key(tmp_path / "out", key="path") == sizes

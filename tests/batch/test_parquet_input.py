@@ -74,7 +74,7 @@ def test_rows_are_read_although_the_footer_counts_none(predict):
     assert predict(content, "--split-size", 100, name="in.parquet").y == OK
 
 
-@pytest.mark.parametrize("shape", ["text", "list", "after many others"])
+@pytest.mark.parametrize("shape", ["text", "list", "after many others", "prefixes"])
 def test_a_long_text_that_many_rows_repeat_is_decoded_in_small_batches(shape):
     values, indices = ["x" * 100_000], [0] * 3000
     if shape == "after many others":
@@ -84,6 +84,13 @@ def test_a_long_text_that_many_rows_repeat_is_decoded_in_small_batches(shape):
     if shape == "list":
         column = pa.ListArray.from_arrays(pa.array(range(3001), pa.int32()), column)
     options = {"store_schema": False, "dictionary_pagesize_limit": 8 << 20}
+    if shape == "prefixes":
+        column = column.dictionary_decode()
+        options = {
+            "use_dictionary": False,
+            "column_encoding": "DELTA_BYTE_ARRAY",
+            "write_batch_size": 3000,
+        }
     file, layout = sniffed(pa.table({"t": column}), Wanted(("t",)), **options)
     sizes = [(r.size, r.column("t").nbytes) for r in layout.read(file, Extent(), ignore_warning)]
     assert sum(rows for rows, _ in sizes) == len(indices)

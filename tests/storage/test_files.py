@@ -49,7 +49,8 @@ def test_files_are_written_listed_read_and_deleted(root):
 
     storage.delete([f"{root}/out/a[1].csv", f"{root}/out/never there"])
     assert not storage.exists(f"{root}/out/a[1].csv")
-    assert storage.files_below(f"{root}/nowhere") == storage.children(f"{root}/nowhere") == []
+    for path in f"{root}/nowhere", f"{root}/outer":
+        assert storage.files_below(path) == storage.children(path) == []
     with pytest.raises(FileNotFoundError):
         storage.open_file(f"{root}/out/a[1].csv")
 
@@ -78,7 +79,10 @@ def test_a_model_is_published_found_and_copied(root, tmp_path_factory):
     assert os.path.basename(copy) == "10" and fingerprint(copy) == fingerprint(found)
     assert storage.local_copy(found) == copy
     write(f"{found}/saved_model.pb", b"another graph")
-    assert storage.read_bytes(f"{storage.local_copy(found)}/saved_model.pb") == b"another graph"
+    copy = storage.local_copy(found)
+    assert storage.read_bytes(f"{copy}/saved_model.pb") == b"another graph"
+    storage.discard_local_copy(found)
+    assert os.path.exists(copy) == (copy == found)
 
 
 def test_a_link_cycle_is_listed_once(tmp_path):

@@ -11,6 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 _MAX_ROWS = 32768
+_SAMPLE_ROWS = 16
+_TEXT_TYPES = pa.string(), pa.binary(), pa.large_string(), pa.large_binary()
 _TARGET_BYTES = 8 << 20
 _MAX_DECODED_BYTES = 32 << 20
 # A chunk of at most this size holds only a dictionary and its indices. In a larger one the writer
@@ -45,9 +47,11 @@ def plan(open_reader: Callable[..., Any], footer: Any, index: int, names: list[s
             limit = _DICTIONARY_BYTES + _INDEX_BYTES * chunk.num_values
             is_all_indices = path in wanted and chunk.total_uncompressed_size <= limit
             (dictionaries if is_all_indices else unknown).append(chunk)
+        elif "DELTA_BYTE_ARRAY" in chunk.encodings:  # It stores what a value shares with the last.
+            unknown.append(chunk)
     rows = min(_MAX_ROWS, _TARGET_BYTES * group.num_rows // max(size, 1))
     for chunk in unknown:
-        longest = _longest_entry(open_reader, index, chunk.path_in_schema)
+        longest = _longest_value(open_reader, index, chunk)
         row_bytes = longest * max(1, chunk.num_values // group.num_rows)
         rows = min(rows, 4 * _MAX_DECODED_BYTES // max(row_bytes, 1))
     return BatchPlan(max(rows, 1), [chunk.path_in_schema for chunk in dictionaries])
@@ -88,16 +92,16 @@ def is_leaf_of(path: str, name: str) -> bool:
 
 
 def _is_text_dictionary(type_: pa.DataType) -> bool:
-    texts = pa.string(), pa.binary(), pa.large_string(), pa.large_binary()
-    return pa.types.is_dictionary(type_) and type_.value_type in texts
+    return pa.types.is_dictionary(type_) and type_.value_type in _TEXT_TYPES
 
 
-def _longest_entry(open_reader: Callable[..., Any], group: int, path: str) -> int:
-    """Returns the size of the longest value in a chunk's dictionary. One row brings it all."""
-    reader = open_reader(read_dictionary=[path])
-    values = next(reader.iter_batches(1, [group], [path], use_threads=False)).column(0)
+def _longest_value(open_reader: Callable[..., Any], group: int, chunk: Any) -> int:
+    """Returns the size of the longest value in a chunk's dictionary, or else in its first rows."""
+    paths = [chunk.path_in_schema]
+    reader = open_reader(read_dictionary=None if "DELTA_BYTE_ARRAY" in chunk.encodings else paths)
+    values = next(reader.iter_batches(_SAMPLE_ROWS, [group], paths, use_threads=False)).column(0)
     while values.type.num_fields:  # A list, a map or a struct, with one leaf below it.
         values = values.field(0) if pa.types.is_struct(values.type) else values.values
-    if not _is_text_dictionary(values.type):
-        return 0
-    return pc.max(pc.binary_length(values.dictionary)).as_py() or 0
+    if pa.types.is_dictionary(values.type):
+        values = values.dictionary
+    return pc.max(pc.binary_length(values)).as_py() or 0 if values.type in _TEXT_TYPES else 0

@@ -1,5 +1,6 @@
 """Reads Parquet: only the wanted columns, a row group at a time. Its extents count rows."""
 
+import io
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -18,8 +19,9 @@ from keyed_estimator.formats.layout import Extent
 from keyed_estimator.formats.options import ReadOptions
 from keyed_estimator.formats.parquet import batches
 
-# A small footer travels with the layout, so that each split does not fetch it again.
-_MAX_CARRIED_FOOTER_BYTES = 256 << 10
+# A small file's footer travels with its layout, since fetching it for each split would weigh
+# heavily. A large file's does not, since it would be copied into each of many splits.
+_MAX_BYTES_TO_CARRY_FOOTER = 16 << 20
 _READ_BUFFER_BYTES = 1 << 20
 _SAMPLE_ROWS = 1024
 
@@ -165,7 +167,7 @@ def sniff(
         wanted.dictionaries,
         int96,
         unit,
-        footer if footer.serialized_size <= _MAX_CARRIED_FOOTER_BYTES else None,
+        footer if file.seek(0, io.SEEK_END) <= _MAX_BYTES_TO_CARRY_FOOTER else None,
     )
 
 
