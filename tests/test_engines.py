@@ -112,7 +112,7 @@ def sql(uri, query):
         return cursor.execute(query).fetch_arrow_table().to_pylist()
 
 
-@pytest.mark.parametrize("type_", ["real", "integer"])
+@pytest.mark.parametrize("type_", ["real", "numeric"])
 def test_postgres_gets_a_table_with_every_row(postgres, model, type_, capsys):
     from pipelines import postgres_predict
 

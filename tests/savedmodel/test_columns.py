@@ -320,6 +320,11 @@ def test_inspect_suggests_columns_and_then_calls_the_new_signature(cli, source, 
     assert describe(tmp_path / "keyed").warnings == ()
 
 
+def test_the_printed_curl_uses_a_value_from_the_vocabulary(cli, source, tmp_path):
+    out = cli("add-key", source("v2_example"), tmp_path, "--key", "id", "--as", "j", "--columns")[1]
+    assert '"word": "apple"' in out.splitlines()[-1]
+
+
 @pytest.mark.estimator
 def test_a_keyed_estimator_with_feature_columns(tmp_path):
     fc = tf.feature_column
