@@ -13,6 +13,17 @@ from keyed_estimator.core.warnings import Warn
 HEAD_BYTES = 1 << 20
 BLOCK_BYTES = 2 << 20
 MAX_RECORD_BYTES = 64 << 20
+_BLOCK_RECORDS = 32_000
+
+
+def next_block_bytes(size: int, records: int, most_blocks: int = 8) -> int:
+    """Returns how much to read after `size` bytes that held so many records.
+
+    Scoring has a fixed cost for each batch, so a block should fill the scorer's largest one. It may
+    grow to `most_blocks` times the first.
+    """
+    wanted = size * _BLOCK_RECORDS // records if records else 0
+    return min(max(wanted, BLOCK_BYTES), most_blocks * BLOCK_BYTES)
 
 
 class DamagedFileError(Exception):

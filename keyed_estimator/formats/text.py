@@ -91,10 +91,10 @@ class Body:
         return lambda size: (surplus and surplus.pop()) or read(size), self._first_line()
 
     def blocks(
-        self, file: BinaryIO, extent: Extent, scan: Scan, warn: Warn
+        self, file: BinaryIO, extent: Extent, scan: Scan, warn: Warn, most_blocks: int = 8
     ) -> Iterator[tuple[Block, int]]:
         """Yields the extent's records in UTF-8, with the number of each block's first line."""
-        for block, line in _blocks(*self.open(file, extent), scan):
+        for block, line in _blocks(*self.open(file, extent), scan, most_blocks):
             if encoding := self.late_encoding(block.data, warn):
                 block = scan(to_utf8(block.data, encoding), True)
             if len(block):
@@ -134,10 +134,10 @@ class Body:
         return 1 + len(re.findall(rb"\r\n|\r|\n", self.preamble))
 
 
-def _blocks(read: Read, line: int, scan: Scan) -> Iterator[tuple[Block, int]]:
-    pending, final = b"", False
+def _blocks(read: Read, line: int, scan: Scan, most_blocks: int) -> Iterator[tuple[Block, int]]:
+    pending, final, size = b"", False, layout.BLOCK_BYTES
     while not final:
-        more = read_fully(read, max(layout.BLOCK_BYTES, len(pending)))
+        more = read_fully(read, max(size, len(pending)))
         data, final = pending + more, not more
         block = scan(data, final)
         pending = data[len(block.data) :]
@@ -149,6 +149,7 @@ def _blocks(read: Read, line: int, scan: Scan) -> Iterator[tuple[Block, int]]:
         if block.data:
             yield block, line
         line += block.line_count
+        size = layout.next_block_bytes(len(block.data), len(block), most_blocks)
 
 
 def line_ends(data: bytes, final: bool) -> np.ndarray:

@@ -85,7 +85,8 @@ class JsonLayout:
             yield rows_of(records, np.array(lines), self.fields)
 
     def _read_lines(self, file: BinaryIO, extent: Extent, warn: Warn) -> Iterator[Rows]:
-        for block, line in self.body.blocks(file, extent, scan_lines, warn):
+        # Python's parser needs many times a block's size, so blocks stay smaller than in CSV.
+        for block, line in self.body.blocks(file, extent, scan_lines, warn, most_blocks=4):
             lines = block.lines + line
             yield self._parse_with_arrow(block, lines) or rows_of(
                 [block.record(position) for position in range(len(block))], lines, self.fields

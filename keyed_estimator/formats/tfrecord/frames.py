@@ -48,12 +48,13 @@ def read_frames(read: Read, offset: int) -> Iterator[Frames]:
     Raises:
         DamagedFileError: A length is corrupt or beyond the limit, or the last frame is cut short.
     """
-    data = b""
-    while more := read_fully(read, max(layout.BLOCK_BYTES, len(data))):
+    data, size = b"", layout.BLOCK_BYTES
+    while more := read_fully(read, max(size, len(data))):
         data += more
         bounds = _find_bounds(data, offset)
         if len(bounds) > 1:
             yield Frames(data, bounds, offset)
+        size = layout.next_block_bytes(int(bounds[-1]), len(bounds) - 1)
         data, offset = data[bounds[-1] :], offset + int(bounds[-1])
     if data:
         raise DamagedFileError(f"it ends inside the record at byte {offset}, so it was cut short")
