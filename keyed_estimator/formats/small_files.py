@@ -10,10 +10,11 @@ import pyarrow as pa
 
 from keyed_estimator.core import arrays
 from keyed_estimator.core.errors import KeyedEstimatorError
-from keyed_estimator.core.rows import Failures, Rows
+from keyed_estimator.core.rows import SERIALIZED, Failures, Rows
 from keyed_estimator.formats.layout import HEAD_BYTES, Extent
 from keyed_estimator.formats.source import Source
 from keyed_estimator.formats.streams import decompressed, naming, read_fully
+from keyed_estimator.formats.tfrecord.frames import is_tfrecord
 
 MAX_FILE_BYTES = 256 << 10
 
@@ -44,8 +45,10 @@ class JoinedFiles:
                     content = read_fully(stream.read, HEAD_BYTES)
                 if len(content) >= HEAD_BYTES:
                     return False
-                if hasattr(self._layout, "table_of"):
+                if self.template.format == "parquet":
                     return self._add_table(self._layout.table_of(content))
+                if self.template.format == "tfrecord":
+                    return self._add_frames(content)
                 if self._framing and hasattr(self._layout, "records_of"):
                     return self._add_text(self._layout.records_of(content))
         except KeyedEstimatorError:  # It is raised again, under the right name, when read apart.
@@ -63,7 +66,8 @@ class JoinedFiles:
             is_alike = all(table.schema.equals(schema) for table in self._pieces)
             return self._layout.rows_of(pa.concat_tables(self._pieces)) if is_alike else None
         warnings = []
-        joined = io.BytesIO(b"".join([self._layout.body.preamble, *self._pieces]))
+        preamble = b"" if self.template.format == "tfrecord" else self._layout.body.preamble
+        joined = io.BytesIO(b"".join([preamble, *self._pieces]))
         try:
             with naming(self.template.path):
                 blocks = [*self._layout.read(joined, Extent(), lambda *w: warnings.append(w))]
@@ -75,6 +79,8 @@ class JoinedFiles:
         is_broken = any(failure.code == "bad_record" for failure in rows.failures.values())
         if is_broken or rows.size != sum(self.counts):
             return None
+        if rows.lines is None:
+            return rows
         lines_before = arrays.offsets_of(np.array(self._lines))[:-1]
         return replace(rows, lines=rows.lines - np.repeat(lines_before, self.counts))
 
@@ -83,15 +89,27 @@ class JoinedFiles:
             self._collect(table, table.get_total_buffer_size(), table.num_rows, 0)
         return table is not None
 
+    def _add_frames(self, content: bytes) -> bool:
+        """The file must spell every feature as the template does. A name follows its length."""
+        spellings = {name: feature for name, (feature, _) in self._layout.features.items()}
+        names = [spellings.get(n, n).encode() for n in self._layout.columns if n != SERIALIZED]
+        if not is_tfrecord(content) or any(
+            b"\n%c%s" % (len(n) % 128, n) not in content for n in names
+        ):
+            return False
+        return self._add_records(content, *self._framing.count(content))  # type: ignore[union-attr]
+
     def _add_text(self, records: bytes | None) -> bool:
         if not records:
             return False
-        if b'"' not in records and b"\r" not in records and _has_no_blank_line(records):
-            size, count = len(records), records.count(b"\n")
-            lines = count
-        else:
-            size, count, lines = self._framing.count(records)  # type: ignore[union-attr]
-        if size == len(records):  # Otherwise an open quote would run on into the next file.
+        if not any(mark in records for mark in (b'"', b"\r", b"\n\n")):
+            # A line of blanks would make this count too high. `read` notices that, and gives up.
+            lines = records.count(b"\n")
+            return self._add_records(records, len(records), lines, lines)
+        return self._add_records(records, *self._framing.count(records))  # type: ignore[union-attr]
+
+    def _add_records(self, records: bytes, size: int, count: int, lines: int) -> bool:
+        if size == len(records):  # Otherwise the last record would run on into the next file.
             self._collect(records, size, count, lines)
         return size == len(records)
 
@@ -102,20 +120,14 @@ class JoinedFiles:
         self.size += size
 
 
-def _has_no_blank_line(records: bytes) -> bool:
-    """A quick test. If it is wrong, `read` finds fewer rows than were counted, and gives up."""
-    return b"\n\n" not in records
-
-
 def can_concatenate(first: Rows, second: Rows) -> bool:
     """Returns whether two batches have the same columns, and are to be read in the same way."""
 
     def traits(rows: Rows) -> tuple[Any, ...]:
-        own = "size", "columns", "failures", "lines"
         types = [(name, column.type) for name, column in rows.columns.items()]
-        return types, rows.lines is None, [v for name, v in vars(rows).items() if name not in own]
+        return types, rows.lines is None, rows.cells, rows.decimal
 
-    return traits(first) == traits(second)
+    return not (first.features or second.features) and traits(first) == traits(second)
 
 
 def concatenate(batches: Sequence[Rows]) -> Rows:

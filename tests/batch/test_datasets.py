@@ -140,7 +140,7 @@ def test_many_small_files_share_a_part_and_keep_their_own_places(
     result = batch_predict(
         doubler, tmp_path / "rows", out, row_key=True, keep=["id", "shard"], max_errors=1
     )
-    assert len(result.parts) == 1 and (len(sniffed) < 70 or suffix == "tfrecord")
+    assert len(result.parts) == 1 and len(sniffed) < 70
     del expected[f"shard=0/150.{suffix}:2"]
     assert {r["row_key"]: (r["id"], r["shard"], r["y"]) for r in jobs.predictions(out)} == expected
     (error,) = jobs.errors(out)
@@ -220,3 +220,10 @@ def test_files_in_a_bucket_feed_a_keyed_model_under_their_paths(s3, tmp_path):
         stores.put(f"{s3}/in/{name}", bytes(size))
     batch_predict(model, f"{s3}/in", tmp_path / "out", input_format="files", progress=True)
     assert jobs.by_key(tmp_path / "out", key="path") == sizes
+
+
+def test_small_tfrecord_files_may_spell_a_feature_in_two_ways(echo, tmp_path):
+    for i in range(100):
+        write(tmp_path / f"in/{i:03}.tfrecord", [{"id": i, "age" if i % 7 else "Age": i + 1.0}])
+    batch_predict(echo, tmp_path / "in", tmp_path / "out", keys="id")
+    assert jobs.by_key(tmp_path / "out", value="years") == {i: i + 1.0 for i in range(100)}
