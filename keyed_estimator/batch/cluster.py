@@ -5,7 +5,6 @@ import logging
 import time
 import uuid
 from collections.abc import Iterator, Sequence
-from typing import Self
 
 from keyed_estimator import storage
 from keyed_estimator.batch.executor import open_executor
@@ -42,11 +41,8 @@ class ClusterWorkers:
                 quoted(names),
             )
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        pass
+    def close(self) -> None:
+        """Does nothing, since the runner owns the workers."""
 
     def read_signature(self) -> Signature:
         return self._spec.read_signature()

@@ -31,7 +31,7 @@ def spec_for_files(
     if not is_by_file:
         return spec.with_options(keys=keys)
     # A file has only its path to give a keyed signature.
-    feed = {**dict.fromkeys(set(signature.keys) - {PATH}, PATH), **spec.options.feed}
+    feed = {**dict.fromkeys(set(signature.keys) - {PATH}, (PATH,)), **spec.options.feed}
     is_own_key = keys == signature.keys and not spec.options.keys
     options = replace(spec.options, keys=(PATH,) if is_own_key else keys, feed=feed)
     return replace(spec, options=feed_from_files(signature, options, CONTENT))

@@ -57,7 +57,7 @@ def find_inputs(
     listed = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
     if not listed:
         raise UsageError("There is no input. Pass a file, a folder or a glob as --input.")
-    expanded = {given: _expand(given) for given in map(os.fspath, listed)}
+    expanded = {os.fspath(given): _expand(os.fspath(given)) for given in listed}
     # A shell expands `table/*.parquet` itself, so even a file that is named may be a deleted one.
     live = datasets.live_files(
         [file for found in expanded.values() for file in found.every_file()],

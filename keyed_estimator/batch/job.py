@@ -88,7 +88,8 @@ def batch_predict(
     spec = ScoringSpec(os.fspath(model), scoring, connection).pinned()
 
     with contextlib.ExitStack() as stack:
-        workers = stack.enter_context(start_workers(spec, files, rows, running, flags))
+        workers = _start_workers(spec, files, rows, running, flags)
+        stack.callback(workers.close)
         files = _with_content_marks(files)
         signature = workers.read_signature()
         spec = spec_for_files(spec, signature, reading, rows)
@@ -108,7 +109,7 @@ def batch_predict(
         stack.enter_context(destination.final.locked())
         destination.recover()
         folder = destination.working
-        stack.push(partial(_clean_up, folder))
+        stack.callback(_clean_up, folder)
         if running.resume and destination.earlier:
             plan, done = _resume(folder, plan, destination.earlier)
         else:
@@ -130,7 +131,7 @@ def batch_predict(
     return result
 
 
-def start_workers(
+def _start_workers(
     spec: ScoringSpec,
     files: Sequence[InputFile],
     rows: RowOptions,
@@ -151,7 +152,7 @@ def _with_content_marks(files: Sequence[InputFile]) -> list[InputFile]:
     return [file._replace(content_mark=mark) for file, mark in zip(files, marks, strict=True)]
 
 
-def _clean_up(folder: OutputFolder, error_type: type[BaseException] | None, *_: object) -> None:
+def _clean_up(folder: OutputFolder) -> None:
     with contextlib.suppress(storage.StorageError):  # It must not hide the job's own outcome.
         folder.remove_temporary_files()
 

@@ -47,7 +47,7 @@ class Receipt:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Receipt":
-        files = {
+        files: dict[str, Any] = {
             n: stored[n] and StoredFile.from_json(stored[n]) for n in ("predictions", "errors")
         }
         return cls(**stored | files)

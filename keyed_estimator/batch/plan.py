@@ -176,7 +176,8 @@ def _input_from_json(stored: Mapping[str, Any], name: str) -> InputFile:
 
 def _wanted_from_json(stored: Mapping[str, Any], options: JobOptions) -> Wanted:
     if details := stored.get("column_details"):
-        return Wanted(**{n: tuple(v) if isinstance(v, list) else v for n, v in details.items()})
+        values: Any = {n: tuple(v) if isinstance(v, list) else v for n, v in details.items()}
+        return Wanted(**values)
     # Older plans have only the names. All are needed, as the header is the row with most of them.
     carried = (*options.scoring.keys, *options.scoring.keep)
     names = tuple(stored["columns"])

@@ -11,7 +11,7 @@ import threading
 import uuid
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 from keyed_estimator import storage
 from keyed_estimator.batch import child, processes
@@ -63,7 +63,7 @@ def _work_bytes(file: InputFile) -> int:
 
 
 class LocalWorkers:
-    """Starts the workers at once, and ends them at the end of a `with` block.
+    """Starts the workers at once, so that they load while the job is planned.
 
     A single worker runs in the launcher's own process if that has imported TensorFlow already. It
     then starts at once, and has any custom ops that the caller has registered.
@@ -87,13 +87,11 @@ class LocalWorkers:
             # Beam is imported while the workers import TensorFlow.
             self._executor = open_executor(beam_options, self.size)
         except BaseException:
-            self.__exit__()
+            self.close()
             raise
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
+    def close(self) -> None:
+        """Ends the workers, and frees their models."""
         (self._group or self._workers[0]).close()
 
     def read_signature(self) -> Signature:

@@ -3,23 +3,23 @@
 import contextlib
 import io
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from keyed_estimator import storage
+from keyed_estimator.batch.batches import Batch, merge_small_batches
+from keyed_estimator.batch.file_runs import FileRun, fetch_small_files, opener_in_order
 from keyed_estimator.batch.inputs import InputFile
 from keyed_estimator.batch.options import RowOptions
-from keyed_estimator.core import arrays
 from keyed_estimator.core.columns import Wanted, loose_name, renamed
 from keyed_estimator.core.errors import UsageError
-from keyed_estimator.core.rows import SERIALIZED, Rows
+from keyed_estimator.core.rows import SERIALIZED
 from keyed_estimator.core.warnings import Warn, ignore_warning
-from keyed_estimator.formats import layout, small_files
 from keyed_estimator.formats.files import reader as files_format
 from keyed_estimator.formats.layout import Extent
 from keyed_estimator.formats.options import ReadOptions
@@ -27,12 +27,8 @@ from keyed_estimator.formats.source import Source
 from keyed_estimator.formats.streams import HeadCachingFile, naming
 from keyed_estimator.formats.table import FORMATS
 from keyed_estimator.scoring.mapping import ColumnMapping
-from keyed_estimator.storage.files import in_threads
 
 ROW_KEY = "row_key"
-
-_FILES_FETCHED_TOGETHER = 64
-_MIN_BATCH_ROWS = 8192
 
 
 class Sniffed(NamedTuple):
@@ -71,22 +67,6 @@ class Split:
         return f"split {self.index} ({self.files[0].name}{more})"
 
 
-class Batch(NamedTuple):
-    """Consecutive rows of one or more files.
-
-    Attributes:
-        file_of: For each row, its file's position in `files`.
-        records: Each row's number in its file, from 1.
-        bytes_read: About how many of the split's bytes have been read, for a progress bar.
-    """
-
-    rows: Rows
-    files: Sequence[InputFile]
-    file_of: np.ndarray
-    records: np.ndarray
-    bytes_read: int = 0
-
-
 @dataclass(frozen=True)
 class InputReader:
     """Reads the wanted columns of any of a job's files.
@@ -123,7 +103,7 @@ class InputReader:
         """Returns the columns that the file's rows will have."""
         return (*(sniffed.columns or ()), *[ROW_KEY] * self.rows.row_key)
 
-    def read(self, split: Split, warn: Warn = ignore_warning) -> Iterator[Batch]:
+    def read(self, split: Split, warn: Warn = ignore_warning) -> Generator[Batch, None, None]:
         """Yields the split's rows, in order."""
         left, extent = self.rows.limit, split.extent  # With a limit, a job has only one split.
         with contextlib.ExitStack() as stack:
@@ -131,7 +111,7 @@ class InputReader:
             if self.options.input_format == "files":
                 batches = self._read_files_as_rows(split.files)
             elif len(split.files) > 1:
-                batches = _merge_small_batches(self._read_many_files(split.files, warn))
+                batches = merge_small_batches(self._read_many_files(split.files, warn))
             else:
                 content = stack.enter_context(open_input(split.files[0]))
                 batches = self._read_file(split.files[0], content, split.sniffed, warn, extent)
@@ -167,42 +147,28 @@ class InputReader:
             record += rows.size
 
     def _read_many_files(self, files: Sequence[InputFile], warn: Warn) -> Iterator[Batch]:
-        """Reads runs of small files that are alike as one, and sniffs only the first of each."""
+        """Reads each run of small files that are alike as one, and sniffs only its first file."""
+        run: FileRun | None = None
         template: Sniffed | None = None
-        joined: small_files.JoinedFiles | None = None
-        partition_names: Iterable[str] = ()
-        waiting: list[tuple[InputFile, bytes]] = []
+        for file, data in fetch_small_files(files):
+            is_joined = run is not None and data is not None and run.add(file, data)
+            if run and template and (run.is_full or not is_joined):
+                yield from self._read_run(run, template, warn)
+            if not is_joined:
+                with open_input(file) if data is None else io.BytesIO(data) as content:
+                    template = self.sniff(file, content, warn)
+                    yield from self._read_file(file, content, template, warn)
+                has_rows = template.columns is not None
+                run = FileRun(template.source, file) if template.source and has_rows else None
+        if run and template:
+            yield from self._read_run(run, template, warn)
 
-        def flush() -> Iterator[Batch]:
-            nonlocal joined
-            if not (joined and template and waiting):
-                return
-            if rows := joined.read():
-                counts = np.array(joined.counts)
-                file_of = np.repeat(np.arange(len(counts)), counts)
-                records = np.arange(1, rows.size + 1) - arrays.offsets_of(counts)[file_of]
-                batch = Batch(rows, [file for file, _ in waiting], file_of, records)
-                yield from [_with_partition(batch, template)] if rows.size else []
-            else:
-                for file, data in waiting:
-                    yield from self._read_file(file, io.BytesIO(data), None, warn)
-            waiting.clear()
-            joined = small_files.JoinedFiles(joined.template)
-
-        for file, data in _fetch_small_files(files):
-            if data and joined and file.partition.keys() == partition_names and joined.add(data):
-                waiting.append((file, data))
-                if joined.size >= layout.BLOCK_BYTES * 3 // 4:
-                    yield from flush()
-                continue
-            yield from flush()
-            with open_input(file) if data is None else io.BytesIO(data) as content:
-                template = self.sniff(file, content, warn)
-                yield from self._read_file(file, content, template, warn)
-            has_rows = template.source and template.columns is not None
-            joined = small_files.JoinedFiles(template.source) if has_rows else None  # type: ignore[arg-type]
-            partition_names = file.partition.keys()
-        yield from flush()
+    def _read_run(self, run: FileRun, template: Sniffed, warn: Warn) -> Iterator[Batch]:
+        batch, unread = run.take()
+        if batch and batch.rows.size:
+            yield _with_partition(batch, template)
+        for file, data in unread:
+            yield from self._read_file(file, io.BytesIO(data), None, warn)
 
     def _read_files_as_rows(self, files: Sequence[InputFile]) -> Iterator[Batch]:
         for _, alike in itertools.groupby(files, lambda file: tuple(file.partition)):
@@ -210,7 +176,7 @@ class InputReader:
             sniffed = self.sniff(group[0], None, ignore_warning)
             named = ((file.path, file.name) for file in group)
             with naming(group[0].path.removesuffix(group[0].name)):
-                for rows in files_format.read_files(_opener_in_order(group), named, self.wanted):
+                for rows in files_format.read_files(opener_in_order(group), named, self.wanted):
                     file_of = np.arange(rows.size)
                     batch = Batch(rows, group[start : start + rows.size], file_of, file_of * 0 + 1)
                     yield _with_partition(batch, sniffed)
@@ -258,33 +224,6 @@ def open_input(file: InputFile) -> Iterator[HeadCachingFile]:
         yield HeadCachingFile(content)
 
 
-def _fetch_small_files(files: Sequence[InputFile]) -> Iterator[tuple[InputFile, bytes | None]]:
-    """Yields each file with its content, or with None if it is too large to hold."""
-
-    def fetch(file: InputFile) -> bytes | None:
-        if file.size > small_files.MAX_FILE_BYTES:
-            return None
-        with naming(file.path):
-            return storage.read_bytes(file.path)
-
-    for start in range(0, len(files), _FILES_FETCHED_TOGETHER):
-        some = files[start : start + _FILES_FETCHED_TOGETHER]
-        contents = map(fetch, some) if storage.is_local(some[0].path) else in_threads(fetch, some)
-        yield from zip(some, contents, strict=True)
-
-
-def _opener_in_order(files: Sequence[InputFile]) -> Callable[[str], BinaryIO]:
-    """Returns a function to open each of the files in turn, which fetches remote ones ahead."""
-    fetched = _fetch_small_files(files)
-
-    def open_next(path: str) -> BinaryIO:
-        file, data = next(fetched)
-        assert file.path == path
-        return storage.open_file(path) if data is None else io.BytesIO(data)
-
-    return storage.open_file if storage.is_local(files[0].path) else open_next
-
-
 def _row_keys(files: Sequence[InputFile], file_of: np.ndarray, records: np.ndarray) -> pa.Array:
     names = pa.array([file.name.encode(errors="backslashreplace") for file in files], pa.string())
     return pc.binary_join_element_wise(
@@ -297,32 +236,3 @@ def _with_partition(batch: Batch, sniffed: Sniffed) -> Batch:
         values = pa.array([file.partition[held] for file in batch.files])
         batch.rows.columns[name] = values.take(batch.file_of)
     return batch
-
-
-def _merge_small_batches(batches: Iterable[Batch]) -> Iterator[Batch]:
-    """Joins consecutive small batches, since each call of the model has a fixed cost."""
-    waiting: list[Batch] = []
-    count = size = 0
-    for batch in batches:
-        if waiting and not small_files.can_concatenate(waiting[0].rows, batch.rows):
-            yield _concatenate(waiting)
-            waiting, count, size = [], 0, 0
-        waiting.append(batch)
-        count += batch.rows.size
-        size += sum(column.get_total_buffer_size() for column in batch.rows.columns.values())
-        is_encoded = any(pa.types.is_dictionary(c.type) for c in batch.rows.columns.values())
-        if count >= _MIN_BATCH_ROWS or size >= layout.BLOCK_BYTES or is_encoded:
-            yield _concatenate(waiting)
-            waiting, count, size = [], 0, 0
-    if waiting:
-        yield _concatenate(waiting)
-
-
-def _concatenate(batches: Sequence[Batch]) -> Batch:
-    files_before = itertools.accumulate((len(batch.files) for batch in batches), initial=0)
-    return Batch(
-        small_files.concatenate([batch.rows for batch in batches]),
-        [file for batch in batches for file in batch.files],
-        np.concatenate([b.file_of + n for b, n in zip(batches, files_before, strict=False)]),
-        np.concatenate([batch.records for batch in batches]),
-    )

@@ -10,13 +10,14 @@ import numpy as np
 import pyarrow as pa
 
 from keyed_estimator import storage
+from keyed_estimator.batch.batches import Batch
 from keyed_estimator.batch.columns import carried_types
 from keyed_estimator.batch.folder import ERRORS, MANIFEST, PLAN, OutputFolder
 from keyed_estimator.batch.key_counts import KeyCounts, ScratchError
 from keyed_estimator.batch.manifest import StoredFile
 from keyed_estimator.batch.parts import read_part, round_trip
 from keyed_estimator.batch.plan import Plan
-from keyed_estimator.batch.reader import Batch, InputReader, Sniffed, Split, open_input
+from keyed_estimator.batch.reader import InputReader, Sniffed, Split, open_input
 from keyed_estimator.batch.rescore import Rescorer
 from keyed_estimator.batch.splitting import make_splits, sample_positions
 from keyed_estimator.core.columns import Wanted

@@ -13,9 +13,10 @@ import pyarrow as pa
 
 from keyed_estimator import storage
 from keyed_estimator.batch import folder
+from keyed_estimator.batch.batches import Batch
 from keyed_estimator.batch.folder import OutputFolder
 from keyed_estimator.batch.manifest import Receipt, StoredFile
-from keyed_estimator.batch.reader import Batch, InputReader, Split
+from keyed_estimator.batch.reader import InputReader, Split
 from keyed_estimator.core.errors import JobError
 from keyed_estimator.core.rows import Columns, Rows, take
 from keyed_estimator.core.warnings import ignore_warning
@@ -81,9 +82,9 @@ class Worker:
             )
             errors = _ErrorFile(job, split, files)
             meter = _ProgressMeter(split, progress)
-            for batch in files.enter_context(
-                contextlib.closing(job.reader.read(split, self._warn))
-            ):  # type: ignore[type-var]
+            batches = job.reader.read(split, self._warn)
+            files.callback(batches.close)
+            for batch in batches:
                 rows_read += batch.rows.size
                 for scored in self._scorer.score(batch.rows):
                     written = write_scored(scored, job.part, writer)

@@ -129,7 +129,7 @@ def describe_job(result: Any, options: Any) -> str | None:
 
 def _option_names() -> set[str]:
     """Returns every flag that Beam declares. Some differ from the name of the value they set."""
-    names = set()
+    names: set[str] = set()
 
     def collect(parser: Any) -> None:
         names.update(flag.lstrip("-") for flag in parser._option_string_actions)

@@ -32,7 +32,8 @@ def find_boundaries(
             a few records, so `start` should lie some way before the first edge.
     """
     offset, records, lines = start
-    position, pending, found = offset, b"", []
+    position, pending = offset, b""
+    found: list[Boundary] = []
     file.seek(offset)
     for edge in edges:
         while position < edge:

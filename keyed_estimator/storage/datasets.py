@@ -58,23 +58,23 @@ def live_files(files: Sequence[FileInfo], listed: Iterable[str]) -> dict[FileInf
     live = {root: _delta_files(root) for root in tables}
     result = {}
     for file in files:
-        root = next((root for root in tables if file.path.startswith(f"{root}/")), None)
-        if root is None:
+        table = next((root for root in tables if file.path.startswith(f"{root}/")), None)
+        if table is None:
             result[file] = partition_of(file.path)
-        elif file.path in live[root]:
-            result[file] = partition_of(file.path) | live[root][file.path]
+        elif file.path in live[table]:
+            result[file] = partition_of(file.path) | live[table][file.path]
     return result
 
 
 def _find_tables(files: Sequence[FileInfo], listed: set[str]) -> dict[str, str]:
     """Returns the kind of each table that holds one of the files, by the table's folder."""
-    tables = {}
+    tables: dict[str, str] = {}
     for kind, marker in _TABLE_MARKERS.items():
         tables |= {match[1]: kind for file in files if (match := marker.match(file.path))}
     # A file, a glob, or a folder within a table does not show the table's own folder.
     unseen: set[str] = set()
     for folder in {parent(file.path) for file in files if "parquet" in os.path.basename(file.path)}:
-        above = []
+        above: list[str] = []
         while folder:
             above = [] if folder in listed else [*above, folder]
             folder = parent(folder)

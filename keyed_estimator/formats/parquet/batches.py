@@ -37,7 +37,8 @@ def plan(open_reader: Callable[..., Any], footer: Any, index: int, names: list[s
     if is_small(group):
         return BatchPlan(_MAX_ROWS, [])
     wanted, size = set(names), 0
-    dictionaries, unknown = [], []
+    dictionaries: list[Any] = []
+    unknown: list[Any] = []
     for chunk in map(group.column, range(group.num_columns)):
         path = chunk.path_in_schema
         if path not in wanted and path.partition(".")[0] not in wanted:
