@@ -81,10 +81,12 @@ class OutputFolder:
         """Returns stored JSON, or None if the file is absent or holds none."""
         try:
             return json.loads(storage.read_bytes(self.path(name)))
-        except UsageError:
+        except UsageError:  # A missing bucket, which is a ValueError too.
             raise
         except (FileNotFoundError, NotADirectoryError, ValueError):
             return None
+        except OSError as error:
+            raise storage.StorageError(f"Cannot read {self.path(name)}: {error}.") from error
 
     def remove(self, *names: str) -> None:
         """Deletes those of the files that exist, in order."""

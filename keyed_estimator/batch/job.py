@@ -5,7 +5,7 @@ import logging
 import math
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -88,6 +88,7 @@ def batch_predict(
     spec = ScoringSpec(os.fspath(model), scoring, connection).pinned()
 
     with contextlib.ExitStack() as stack:
+        stack.enter_context(_disk_errors_as_job_errors())
         workers = _start_workers(spec, files, rows, running, flags)
         stack.callback(workers.close)
         files = _with_content_marks(files)
@@ -152,8 +153,18 @@ def _with_content_marks(files: Sequence[InputFile]) -> list[InputFile]:
     return [file._replace(content_mark=mark) for file, mark in zip(files, marks, strict=True)]
 
 
+@contextlib.contextmanager
+def _disk_errors_as_job_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise JobError(f"{error}. Once that is fixed, --resume continues the job.") from error
+
+
 def _clean_up(folder: OutputFolder) -> None:
-    with contextlib.suppress(storage.StorageError):  # It must not hide the job's own outcome.
+    with contextlib.suppress(
+        OSError, storage.StorageError
+    ):  # It must not hide the job's own outcome.
         folder.remove_temporary_files()
 
 

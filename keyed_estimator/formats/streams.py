@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from keyed_estimator.core.errors import JobError, UsageError
 from keyed_estimator.formats.layout import DamagedFileError, Extent
+from keyed_estimator.storage.readers import SeekableReader
 
 # Returns at most the given number of bytes, and no bytes only at the end.
 Read = Callable[[int], bytes]
@@ -31,7 +32,7 @@ _MAX_CACHED_BYTES = 4 << 20
 _DAMAGE = (DamagedFileError, OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError)
 
 
-class HeadCachingFile(io.RawIOBase):
+class HeadCachingFile(SeekableReader):
     """A seekable file that remembers its first bytes, so that they are fetched only once.
 
     Attributes:
@@ -57,23 +58,12 @@ class HeadCachingFile(io.RawIOBase):
         self._position += len(data)
         return data
 
-    def readinto(self, buffer: Any) -> int:
-        data = self.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
-
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         if whence == io.SEEK_END:
             self._file.seek(0, io.SEEK_END)
         base = (0, self._position)[whence] if whence != io.SEEK_END else self._file.tell()
         self._position = base + offset
         return self._position
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
 
     def close(self) -> None:
         """Does nothing. A decompressor closes its input, and the file may be read again."""

@@ -46,8 +46,11 @@ def _sampled_checksum(file: FileInfo) -> str:
         size = min(_MAX_SAMPLE_BYTES, max(file.size // 256, _WHOLE_FILE_BYTES // _SAMPLES))
         offsets = [(file.size - size) * i // (_SAMPLES - 1) for i in range(_SAMPLES)]
     crc = 0
-    with open(file.path, "rb", 0) if is_local(file.path) else open_file(file.path) as content:
-        for offset in offsets:
-            content.seek(offset)
-            crc = google_crc32c.extend(crc, content.read(size))
+    try:
+        with open(file.path, "rb", 0) if is_local(file.path) else open_file(file.path) as content:
+            for offset in offsets:
+                content.seek(offset)
+                crc = google_crc32c.extend(crc, content.read(size))
+    except OSError:  # Whoever reads the file's rows says why.
+        return "unreadable"
     return f"sample:{crc:08x}"

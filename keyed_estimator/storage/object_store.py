@@ -12,6 +12,7 @@ import tenacity
 from pyarrow import fs
 
 from keyed_estimator.core.errors import UsageError
+from keyed_estimator.storage.readers import SeekableReader
 from keyed_estimator.storage.store import FileInfo, StorageError
 
 _Result = TypeVar("_Result")
@@ -183,7 +184,7 @@ class ObjectStore:
         self._buckets_seen.add(identity)
 
 
-class _RemoteFile(io.RawIOBase):
+class _RemoteFile(SeekableReader):
     """Fetches exactly the bytes that are asked for, with one request for each read."""
 
     def __init__(self, store: ObjectStore, path: str, file: Any) -> None:
@@ -206,23 +207,9 @@ class _RemoteFile(io.RawIOBase):
         self._position += size
         return data
 
-    def readall(self) -> bytes:
-        return self.read()
-
-    def readinto(self, buffer: Any) -> int:
-        data = self.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
-
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         self._position = offset + (0, self._position, self._size)[whence]
         return self._position
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
 
     def close(self) -> None:
         self._file.close()
