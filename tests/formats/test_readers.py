@@ -7,9 +7,12 @@ import tracemalloc
 import pyarrow as pa
 import pytest
 import tensorflow as tf
+from hypothesis import given
+from hypothesis import strategies as st
 from tensorflow_serving.apis.input_pb2 import ExampleListWithContext
 
 from keyed_estimator.core.columns import Wanted
+from keyed_estimator.core.convert import convert
 from keyed_estimator.core.rows import SERIALIZED
 from keyed_estimator.core.warnings import ignore_warning
 from keyed_estimator.formats.detect import detect_format
@@ -39,6 +42,18 @@ def test_csv_text_is_a_dictionary_only_if_it_repeats():
         lines = "".join(f"k, 1, {text or ''}\n" for text in texts)
         column = read(f"id, x, t\n{lines}".encode()).columns["t"]
         assert (column.to_pylist(), pa.types.is_dictionary(column.type)) == (texts, is_dictionary)
+
+
+@given(st.lists(st.sampled_from([*"019.-+e \tx_d", "nan", "INF", "inity", "(1)", "NA", "1e39"])))
+def test_number_that_arrow_reads_directly_is_what_its_text_gives(pieces):
+    data = f"id,x\nk,{''.join(pieces[:4])}\n".encode()
+    found = []
+    for carried in ("id",), ("id", "x"):  # A carried column is always read as text.
+        rows = read(data, Wanted(carried, {"x": "float32"}))
+        column = convert(rows, "x", "float32", rank=0, lists=False)
+        codes = [failure.code for failure in rows.failures.values()]
+        found.append(codes or (column.values.tobytes(), column.missing.tolist()))
+    assert found[0] == found[1]
 
 
 @pytest.mark.parametrize(

@@ -9,22 +9,34 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from keyed_estimator.core import arrays
+from keyed_estimator.core.numbers import DecimalMark
 from keyed_estimator.core.rows import Columns, Failures
 
 if TYPE_CHECKING:
     from keyed_estimator.formats.csv.reader import CsvLayout
 
 _SAMPLE_CELLS = 1024
+_POINTS = (DecimalMark.ONLY_POINT, DecimalMark.POINT, DecimalMark.USUALLY_POINT)
 
 
 class BlockParser:
-    """Parses the blocks of one file."""
+    """Parses the blocks of one file.
+
+    Where the model takes floats and the decimal mark is a point, Arrow reads the numbers directly.
+    It uses the same routine that `parse_numbers` tries first. From the first block with a cell that
+    this refuses, such as `NA`, the numbers are read as text and left to `parse_numbers`.
+    """
 
     def __init__(self, layout: "CsvLayout") -> None:
         self._layout = layout
         positions = {*layout.positions.values(), *range(layout.named, layout.width)} or {0}
         self._types = {str(position): pa.binary() for position in positions}
         self._nullable = {i for name, i in layout.positions.items() if name in layout.wanted.dtypes}
+        if layout.decimal in _POINTS:
+            for name, position in layout.positions.items():
+                is_float = "float" in layout.wanted.dtypes.get(name, "")
+                if is_float and name not in layout.wanted.carried:
+                    self._types[str(position)] = pa.float64()
 
     def parse(self, data: bytes) -> pa.Table:
         """Returns the needed cells, in columns that are named by their position.
@@ -34,6 +46,15 @@ class BlockParser:
         """
         if data.startswith(codecs.BOM_UTF8):  # Arrow would drop it, though it is part of a cell.
             data = b"\n" + data
+        try:
+            return self._read(data)
+        except pa.ArrowInvalid as error:
+            if "conversion error" not in str(error):
+                raise
+        self._types = dict.fromkeys(self._types, pa.binary())
+        return self._read(data)
+
+    def _read(self, data: bytes) -> pa.Table:
         dialect = self._layout.dialect
         is_quoted = dialect.quoting != "none" and b'"' in data
         return csv.read_csv(
@@ -67,6 +88,9 @@ class BlockParser:
         columns = {}
         for name, position in layout.positions.items():
             cells = arrays.plain(table.column(str(position)))
+            if cells.type == pa.float64():
+                columns[name] = cells
+                continue
             if name in layout.wanted.dictionaries and _has_repeats(cells):
                 encoded = cells.dictionary_encode()
                 # Each distinct cell is then trimmed and checked only once.

@@ -27,7 +27,7 @@ _BACKSLASH_HINT = 'If the file writes a quote inside a cell as \\", pass --quoti
 class CsvLayout:
     """A delimited text file.
 
-    In a column that the model reads, an empty cell is null unless it is quoted. Other columns are
+    In a column that the model reads, an empty cell is null unless it is quoted. Carried columns are
     text, exactly as written.
 
     Attributes:

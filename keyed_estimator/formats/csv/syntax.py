@@ -60,6 +60,8 @@ class Dialect:
 
         An empty cell is None, unless it is quoted.
         """
+        if not (self.padded or b'"' in record or b"\\" in record):
+            return [cell or None for cell in record.split(self.delimiter)], []
         cells: list[bytes | None] = []
         masked, stray, offset = self._masked(record), [], 0
         while True:
