@@ -109,10 +109,15 @@ def no_deprecation_warnings() -> AbstractContextManager[None]:
     return deprecation.silence()
 
 
-@functools.cache
 def op_def(op: str) -> Any:
     """Returns the definition of a type of op, or None if this process does not know it."""
     return op_def_registry.get(op)
+
+
+@functools.cache
+def may_call_functions(op: str) -> bool:
+    """Whether an op of this type may take a function, or may itself be the name of one."""
+    return op_def(op) is None or any("func" in attr.type for attr in op_def(op).attr)
 
 
 def is_stateful(op: str) -> bool:

@@ -13,7 +13,7 @@ from keyed_estimator.core.numbers import DecimalMark, is_ambiguous, parse_number
 from keyed_estimator.core.rows import Rows
 from keyed_estimator.core.values import JSON, b64_or_none, shown, values_of
 
-_ARROW_TYPES = {"float32": pa.float32(), "float64": pa.float64(), "int64": pa.int64()}
+_NUMBER_TYPES = {type_.id for type_ in (pa.float32(), pa.float64(), pa.int32(), pa.int64())}
 
 
 def convert(
@@ -28,8 +28,10 @@ def convert(
         empty_is_text: Whether an empty CSV cell is the empty text, and not a missing value.
     """
     column = rows.column(name)
-    if not column.null_count and column.type == _ARROW_TYPES.get(dtype):
-        return Nested(column.to_numpy(), (), np.zeros(rows.size, bool))
+    if not column.null_count and "float" in dtype and column.type.id in _NUMBER_TYPES:
+        values, overflowed = _narrowed(column, dtype)  # The commonest case, by the shortest way.
+        if not overflowed.size:
+            return Nested(values, (), np.zeros(rows.size, bool))
     fills = empty_is_text and rows.cells and dtype == "string" and column.null_count
     if pa.types.is_dictionary(column.type):
         if dtype == "string" and (text := _dictionary_text(column, lists, rows.cells)) is not None:
@@ -153,6 +155,8 @@ def _narrowed(numbers: pa.Array, dtype: str) -> tuple[np.ndarray, np.ndarray]:
     target = np.dtype(dtype)
     if wide.dtype == target:
         return wide, arrays.NONE
+    if wide.dtype.kind == "i" and dtype in ("float32", "float64"):
+        return wide.astype(target), arrays.NONE
     with np.errstate(over="ignore", invalid="ignore"):
         if "float" in dtype:
             narrow = wide.astype(target)

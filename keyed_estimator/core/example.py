@@ -24,9 +24,28 @@ def encode_examples(features: Mapping[str, Nested], size: int) -> pa.Array:
 
     Each feature's values are bytes, float32 or int64.
     """
-    pieces = [piece for name, values in features.items() for piece in _entry(name, values)]
+    columns = dict(features)
+    floats = {name: column.values for name, column in columns.items() if _is_one_float(column)}
+    pieces = [_float_entries(floats, size)] if floats else []
+    pieces += [
+        piece for n, column in columns.items() if n not in floats for piece in _entry(n, column)
+    ]
     body = _join(*pieces) if pieces else pa.array([b""] * size, pa.binary())
     return _delimited(body)
+
+
+def _is_one_float(column: Nested) -> bool:
+    is_float = isinstance(column.values, np.ndarray) and column.values.dtype == np.float32
+    return is_float and not column.offsets and not column.missing.any()
+
+
+def _float_entries(floats: Mapping[str, np.ndarray], size: int) -> pa.Array:
+    """Returns the entries of features with one float in every row, which all have one layout."""
+    entries = [_header(name, _FLOAT_LIST, True, 4) + bytes(4) for name in floats]
+    rows = np.tile(np.frombuffer(b"".join(entries), np.uint8), (size, 1))
+    places = (np.cumsum([*map(len, entries)])[:, np.newaxis] + np.arange(-4, 0)).ravel()
+    rows[:, places] = np.stack([*floats.values()], axis=1).astype("<f4").view(np.uint8)
+    return binary_of(rows.ravel(), np.arange(size + 1) * rows.shape[1])
 
 
 def _entry(name: str, feature: Nested) -> tuple[pa.Array, pa.Array]:

@@ -1,5 +1,6 @@
 """A column of scalars or nested lists, as flat values and offsets."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -83,6 +84,22 @@ class Nested:
             return Nested(self.values, (wrapper, *self.offsets), self.missing).deepened(depth)
         values = self.values.take(np.flatnonzero(~self.missing))
         return Nested(values, (offsets_of(~self.missing),), self.missing).deepened(depth)
+
+
+class TakenColumns(Mapping[str, Nested]):
+    """Some rows of several columns, which are taken from each column when it is looked up."""
+
+    def __init__(self, columns: Mapping[str, Nested], rows: np.ndarray) -> None:
+        self._columns, self._rows = columns, rows
+
+    def __getitem__(self, name: str) -> Nested:
+        return self._columns[name].take(self._rows)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._columns)
+
+    def __len__(self) -> int:
+        return len(self._columns)
 
 
 def row_offsets(rows: int, offsets: tuple[np.ndarray, ...]) -> np.ndarray:

@@ -12,7 +12,7 @@ from keyed_estimator.core.arrays import as_objects
 from keyed_estimator.core.errors import UsageError, quoted
 from keyed_estimator.core.example import encode_examples
 from keyed_estimator.core.keys import is_key_tensor
-from keyed_estimator.core.nested import Nested
+from keyed_estimator.core.nested import Nested, TakenColumns
 
 Shape = tuple[int | None, ...]
 Layout = Literal["dense", "sparse", "ragged"]
@@ -110,13 +110,13 @@ class Text:
         return as_objects(self.values).reshape(self.shape)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Examples:
     """The value of a tf.Example input. Its features are serialized only if that is needed.
 
     Attributes:
         features: Each parsed feature's values. Empty if they are not known.
-        records: The serialized Examples, if the rows came as such.
+        records: The serialized Examples, if the rows came as such or have been serialized.
     """
 
     features: Mapping[str, Nested]
@@ -124,9 +124,14 @@ class Examples:
     records: pa.Array | None = None
 
     def serialize(self) -> Text:
-        if self.records is not None:
-            return Text(self.records, self.shape)
-        return Text(encode_examples(self.features, self.shape[0]), self.shape)
+        if self.records is None:
+            self.records = encode_examples(self.features, self.shape[0])
+        return Text(self.records, self.shape)
+
+    def take(self, rows: np.ndarray) -> "Examples":
+        """Returns some of the rows. A feature's values are copied only when they are asked for."""
+        records = None if self.records is None else self.records.take(rows)
+        return Examples(TakenColumns(self.features, rows), (len(rows), *self.shape[1:]), records)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.serialize())

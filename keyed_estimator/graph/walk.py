@@ -10,6 +10,8 @@ from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
+from keyed_estimator import _tf_compat
+
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
 
@@ -70,6 +72,8 @@ class Graph:
 
     def callees(self, node: NodeDef) -> list[str]:
         """The functions that a node may call."""
+        if not _tf_compat.may_call_functions(node.op):
+            return []
         names = [node.op]
         for attr in node.attr.values():
             if attr.HasField("func"):

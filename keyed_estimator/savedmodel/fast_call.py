@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -77,16 +77,10 @@ class FastCall:
         def cut(value: Any) -> Any:
             if isinstance(value, np.ndarray):
                 return value[:count] if value.ndim else value
+            if isinstance(value, Examples):
+                return value.take(np.arange(count))
             shape = (count, *value.shape[1:])
-            if isinstance(value, Text):
-                return Text(value.values[: math.prod(shape)], shape)
-            features = {name: c.take(np.arange(count)) for name, c in value.features.items()}
-            return replace(
-                value,
-                features=features,
-                shape=shape,
-                records=value.records and value.records[:count],
-            )
+            return Text(value.values[: math.prod(shape)], shape)
 
         return {name: cut(value) for name, value in feeds.items()}
 

@@ -30,7 +30,7 @@ def read_vocabularies(
     dtypes = {
         name: t.dtype for name, t in {**signature.inputs, **(signature.features or {})}.items()
     }
-    if not any(dtype == "string" or "int" in dtype for dtype in dtypes.values()):
+    if all("float" in dtype for name, dtype in dtypes.items() if name != signature.example_input):
         return {}
     meta_graph = proto.choose_meta_graph(proto.read_saved_model(export_dir), tags, export_dir)
     signature_def, graph = meta_graph.signature_def[signature.name], Graph(meta_graph.graph_def)

@@ -5,10 +5,12 @@ import math
 _FIRST_ROWS, _MAX_ROWS = 128, 32768
 _MAX_SECONDS, _MAX_BYTES = 1.0, 16 << 20
 _MAX_GROWTH = 8
+# A batch may take this many times its fixed cost, even if that is over `_MAX_SECONDS`.
+_MIN_COST_RATIO = 5
 
 
 class BatchSizer:
-    """Grows the batch while a call stays under a second and its rows and outputs under 16 MiB.
+    """Grows the batch while it takes under a second, and its rows and outputs under 16 MiB.
 
     Args:
         fixed: The size that the user chose, if any.
@@ -16,6 +18,8 @@ class BatchSizer:
 
     def __init__(self, fixed: int | None) -> None:
         self._fixed = fixed
+        self._previous: tuple[int, float] | None = None
+        self._fixed_seconds = 0.0
         self.size = fixed or _FIRST_ROWS
 
     def next(self, remaining: int, row_bytes: float) -> int:
@@ -29,8 +33,23 @@ class BatchSizer:
         """Adjusts the size after a batch was scored."""
         if self._fixed:
             return
-        room = min(_MAX_SECONDS / max(seconds, 1e-9), _MAX_BYTES / max(output_bytes, 1))
+        room = min(self._room_in_time(rows, seconds), _MAX_BYTES / max(output_bytes, 1))
         if room < 1:
             self.size = max(1, int(rows * room))
         else:
             self.size = max(self.size, min(int(rows * min(room, _MAX_GROWTH)), _MAX_ROWS))
+
+    def _room_in_time(self, rows: int, seconds: float) -> float:
+        """Returns how many times longer a batch may take.
+
+        With thousands of features, a batch is slow whatever its size, and making it smaller would
+        only multiply that cost. So the fixed cost is estimated from batches of different sizes.
+        """
+        previous, self._previous = self._previous, (rows, seconds)
+        if previous is None:  # The first call also optimizes the graph, so it may be slow.
+            self._previous = rows, math.nan
+            return max(_MAX_SECONDS / max(seconds, 1e-9), 1)
+        (few, short), (many, long) = sorted([previous, (rows, seconds)])
+        if many >= 1.2 * few and not math.isnan(previous[1]):
+            self._fixed_seconds = min(short - few * (long - short) / (many - few), short, long)
+        return max(_MAX_SECONDS, _MIN_COST_RATIO * self._fixed_seconds) / max(seconds, 1e-9)

@@ -32,7 +32,7 @@ def stack_columns(rows: Rows, names: tuple[str, ...], dtype: str, *, gaps: bool)
     Args:
         gaps: Whether a row may lack some of the values. A row that lacks all of them is missing.
     """
-    columns = [_one_value_a_row(rows, name, dtype) for name in names]
+    columns = [one_value_a_row(rows, name, dtype) for name in names]
     absent = np.stack([column.missing for column in columns], axis=1)
     missing = absent.all(axis=1)
     if not gaps:
@@ -51,12 +51,13 @@ def stack_columns(rows: Rows, names: tuple[str, ...], dtype: str, *, gaps: bool)
     return Nested(values, (arrays.offsets_of(len(names) - absent.sum(axis=1)),), missing)
 
 
-def _one_value_a_row(rows: Rows, name: str, dtype: str) -> Nested:
+def one_value_a_row(rows: Rows, name: str, dtype: str) -> Nested:
+    """Converts a column of scalars. A list of one value counts as that value."""
     column = convert(rows, name, dtype, rank=0, lists=False)
     if not column.offsets:
         return column
     counts = column.counts()
-    message = f"Column {name!r} holds a list, but is one of several that each give one value."
+    message = f"Column {name!r} holds a list, where one value is needed."
     rows.failures.add(np.flatnonzero(counts > 1), "bad_value", message)
     if not len(column.values):
         return convert(Rows(rows.size, {}), name, dtype, rank=0, lists=False)

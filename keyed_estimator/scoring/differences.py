@@ -60,6 +60,8 @@ def same_bits(first: pa.Array, second: pa.Array) -> bool:
     """Whether two columns hold the same values, with NaN equal to NaN."""
     if first.equals(second):
         return True
+    if len(first) > 1 and not same_bits(first[:1], second[:1]):
+        return False
     while arrays.is_list(first.type) and first.type == second.type:
         if not np.array_equal(arrays.list_offsets(first), arrays.list_offsets(second)):
             return False

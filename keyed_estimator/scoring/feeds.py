@@ -16,7 +16,7 @@ from keyed_estimator.core.no_value import is_nullable, is_padded
 from keyed_estimator.core.rows import Rows
 from keyed_estimator.core.signature import Examples, Feature, Ragged, Sparse, Tensor, Text
 from keyed_estimator.core.warnings import Warn
-from keyed_estimator.scoring.columns import add_nested_fields, stack_columns
+from keyed_estimator.scoring.columns import add_nested_fields, one_value_a_row, stack_columns
 from keyed_estimator.scoring.inputs import unknown_features
 from keyed_estimator.scoring.mapping import ColumnMapping
 from keyed_estimator.scoring.records import parse_records
@@ -49,7 +49,7 @@ class Feeds:
         self._unparsed = np.zeros(rows.size, bool)
         for name, tensor in self._signature.inputs.items():
             if name == self._signature.example_input:
-                self._read_examples(name)
+                self._examples = self._read_examples(name, tensor)
             else:
                 self.inputs[name] = self._read_input(name, tensor)
         self.columns |= {n: c for n, c in self.features.items() if n not in mapping.echoes}
@@ -75,18 +75,15 @@ class Feeds:
         """Returns the signature's inputs for some rows of one group."""
         is_all = len(positions) == self._rows.size and bool((np.diff(positions) > 0).all())
 
-        def taken(column: Nested) -> Nested:
-            return column if is_all else column.take(positions)
-
         feeds: dict[str, Any] = {}
         for name, tensor in self._signature.inputs.items():
             if name == self._signature.example_input:
-                shape = (len(positions), *[1] * (len(tensor.shape or [1]) - 1))
-                features = {} if self._unparsed[positions[0]] else self.features
-                records = taken(self.inputs[name]).values if name in self.inputs else None
-                feeds[name] = Examples({n: taken(c) for n, c in features.items()}, shape, records)
+                examples = self._examples if is_all else self._examples.take(positions)
+                is_parsed = not self._unparsed[positions[0]]
+                feeds[name] = examples if is_parsed else replace(examples, features={})
             elif not (tensor.has_default and self.inputs[name].missing[positions[0]]):
-                feeds[name] = self._tensor(name, tensor, taken(self.inputs[name]), positions[0])
+                column = self.inputs[name] if is_all else self.inputs[name].take(positions)
+                feeds[name] = self._tensor(name, tensor, column, positions[0])
         return feeds
 
     def echoes(self, name: str, positions: np.ndarray, echo: np.ndarray) -> bool:
@@ -175,19 +172,22 @@ class Feeds:
                 self._rows.failures.add(row_of[wrong], "bad_value", message)
             row_of = row_of.repeat(lengths)
 
-    def _read_examples(self, name: str) -> None:
-        features = self._signature.features
+    def _read_examples(self, name: str, tensor: Tensor) -> Examples:
+        features, serialized = self._signature.features, None
         if self._mapping.inputs.has_whole_records(self._sources):
-            records = convert(self._rows, self._sources[name][0], "string", rank=0, lists=False)
-            self.inputs[name] = records
+            records = self.inputs[name] = one_value_a_row(
+                self._rows, self._sources[name][0], "string"
+            )
             self._require(name, records)
-            fit_rows(name, records, (), self._rows.failures)
-            if features and not records.offsets:
-                self.features, self._unparsed = parse_records(self._rows, records, features)
+            serialized = arrays.decoded(records.values)
+            if features:
+                self.features, self._unparsed = parse_records(self._rows, serialized, features)
         elif features is None:
             raise UsageError(unknown_features(self._signature))
         else:
             self.features = {n: self._read_feature(n, feature) for n, feature in features.items()}
+        shape = (self._rows.size, *[1] * (len(tensor.shape or [1]) - 1))
+        return Examples(self.features, shape, serialized)
 
     def _read_feature(self, name: str, feature: Feature) -> Nested:
         size = None if feature.shape is None else math.prod(feature.shape)
@@ -208,6 +208,8 @@ class Feeds:
         return column
 
     def _require(self, name: str, column: Nested) -> None:
+        if not column.missing.any():
+            return
         message = f"Column {self._label(name)!r} has no value, and the model has no default for it."
         self._rows.failures.add(column.missing.nonzero()[0], "missing_value", message)
 
@@ -258,11 +260,14 @@ def _first_value_codes(column: Nested) -> np.ndarray:
 
 def _rows_with_long_text(column: Nested) -> np.ndarray | None:
     values = column.values
-    if not isinstance(values, pa.Array) or values.nbytes < _LONG_TEXT_BYTES:
+    if not isinstance(values, pa.Array):
         return None
     limit = max(_LONG_TEXT_BYTES, _MAX_PADDED_BYTES // len(column))
     texts = values.dictionary if isinstance(values, pa.DictionaryArray) else values
-    if (pc.max(pc.binary_length(texts)).as_py() or 0) <= limit:
+    if (
+        texts.get_total_buffer_size() <= limit
+        or np.diff(arrays.text_offsets(texts)).max(initial=0) <= limit
+    ):
         return None
     long = np.flatnonzero(pc.binary_length(arrays.decoded(values)).to_numpy() > limit)
     return np.isin(np.arange(len(column)), arrays.owners(column.row_offsets(), long))

@@ -5,14 +5,13 @@ from collections.abc import Mapping
 import numpy as np
 import pyarrow as pa
 
-from keyed_estimator.core import arrays
 from keyed_estimator.core.nested import Nested
 from keyed_estimator.core.rows import Rows
 from keyed_estimator.core.signature import Feature
 
 
 def parse_records(
-    rows: Rows, records: Nested, features: Mapping[str, Feature]
+    rows: Rows, serialized: pa.Array, features: Mapping[str, Feature]
 ) -> tuple[dict[str, Nested], np.ndarray]:
     """Returns each feature's values, and a mask of the records that could not be parsed.
 
@@ -28,7 +27,6 @@ def parse_records(
             return positions.tolist()
         return [row for half in np.array_split(positions, 2) for row in refused(half)]
 
-    serialized: pa.Array = arrays.decoded(records.values)
     unparsed = np.zeros(rows.size, bool)
     if parsed := rows.features or parse_examples(serialized, features):
         return dict(parsed), unparsed

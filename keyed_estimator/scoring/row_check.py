@@ -106,20 +106,21 @@ class RowCheck:
             if self._checks[trait] >= _CHECKS_PER_TRAIT or not traits.varies(trait, positions):
                 continue
             numbers = traits[trait][positions]
-            # Padding changes the shorter rows. An empty one may give the same result either way.
-            low = np.flatnonzero((numbers < numbers.max()) & (numbers != 0))
-            pair = {
-                int(self._random.choice(low)) if low.size else numbers.argmin(),
-                numbers.argmax(),
-            }
-            is_covered = trait.kind == "values" and chosen and np.ptp(numbers[list(chosen)])
-            if is_covered or len(chosen | pair) <= _MAX_ROWS_FOR_TRAITS:
-                chosen |= set() if is_covered else pair
-                self._checks[trait] += 1
+            if trait.kind != "values" or len({numbers[index] for index in chosen}) < 2:
+                with_pair = chosen | {self._shorter_row(numbers), int(numbers.argmax())}
+                if len(with_pair) > _MAX_ROWS_FOR_TRAITS:
+                    continue
+                chosen = with_pair
+            self._checks[trait] += 1
         if self._credit >= _MIN_CREDIT:
             extra = min(count, int(self._credit) - 1, _MAX_ROWS_PER_CHECK)
             chosen.update(self._random.choice(count, extra, replace=False))
         return np.array(sorted(chosen), np.int64)
+
+    def _shorter_row(self, lengths: np.ndarray) -> int:
+        """Padding changes the shorter rows, but may leave an empty one with the same result."""
+        shorter = np.flatnonzero((lengths < lengths.max()) & (lengths != 0))
+        return int(self._random.choice(shorter) if shorter.size else lengths.argmin())
 
     def _check(
         self,

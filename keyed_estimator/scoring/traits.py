@@ -56,6 +56,8 @@ class RowTraits(Mapping[Trait, np.ndarray]):
     def varies(self, trait: Trait, positions: np.ndarray) -> bool:
         """Whether these rows differ in the trait."""
         numbers = self[trait]
+        if numbers[positions[0]] != numbers[positions[-1]]:
+            return True
         return bool((numbers != numbers[0]).any() and np.ptp(numbers[positions]))
 
 
@@ -80,9 +82,10 @@ def _value_sums(column: Nested) -> np.ndarray:
     values = column.values
     if isinstance(values, pa.Array):
         values = values.dictionary_encode().indices.to_numpy()
-    numbers = np.nan_to_num(values.astype(np.float32), nan=-1, posinf=-2, neginf=-3).astype(float)
+    numbers = values.astype(float)
+    numbers[~np.isfinite(numbers)] = -0.25
     sums = _per_row(np.add, numbers, column.row_offsets()) if column.offsets else numbers
-    return np.where(column.missing, -0.5, sums)
+    return np.where(column.missing, -0.5, sums) if column.missing.any() else sums
 
 
 def _per_row(reduce: np.ufunc, numbers: np.ndarray, bounds: np.ndarray) -> np.ndarray:

@@ -60,3 +60,11 @@ def test_batch_size_adapts_to_speed_and_size(seconds_a_row, row_bytes, output_by
         size = sizer.next(10**9, row_bytes)
         sizer.observe(size, size * seconds_a_row, size * output_bytes)
     assert size == settled
+
+
+def test_batch_that_is_slow_whatever_its_size_grows():
+    sizer = BatchSizer(None)
+    for _ in range(9):
+        size = sizer.next(10**9, 100)
+        sizer.observe(size, 2 + size * 1e-4, size)
+    assert size > 10_000
