@@ -8,8 +8,11 @@ from decimal import Decimal
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import tensorflow as tf
+from google.protobuf.descriptor_pb2 import FileDescriptorSet
+from tensorflow_serving.apis.input_pb2 import ExampleListWithContext
 
-from tests import jobs
+from tests import exports, jobs
 from tests.formats.models import city_model
 from tests.jobs import OK, R
 
@@ -135,6 +138,37 @@ def test_parquet_columns_keep_their_types(predict, tmp_path):
 def test_tfrecord_text_keys_come_out_as_text(predict, tmp_path, compression):
     jobs.write_tfrecord(tmp_path / "shard-00000", ROWS, compression)
     assert predict(None, "--split-size", 20, name="shard-00000").y == OK
+
+
+def test_sequence_examples_and_ranking_lists_are_scored_whole(predict, tmp_path):
+    steps = {"x": tf.io.FixedLenSequenceFeature([], tf.float32)}
+
+    def sum_of_steps(records):
+        parsed = tf.io.parse_sequence_example(records, sequence_features=steps)[1]
+        return {"y": tf.reduce_sum(parsed["x"], axis=1)}
+
+    def count_of_items(records):
+        type_ = ExampleListWithContext.DESCRIPTOR
+        files = FileDescriptorSet()
+        for file in tf.train.Feature.DESCRIPTOR.file, tf.train.Example.DESCRIPTOR.file, type_.file:
+            file.CopyToProto(files.file.add())
+        source = b"bytes://" + files.SerializeToString()
+        sizes, _ = tf.io.decode_proto(records, type_.full_name, ["examples"], [tf.string], source)
+        return {"y": sizes[:, 0]}
+
+    sequences, rankings = [], []
+    for key, length in ("a", 3), ("b", 1):
+        context = tf.train.Example.FromString(jobs.example(id=key))
+        sequences.append(tf.train.SequenceExample(context=context.features))
+        for _ in range(length):
+            sequences[-1].feature_lists.feature_list["x"].feature.add().float_list.value.append(1)
+        rankings.append(ExampleListWithContext(examples=[context] * length, context=context))
+    for function, records in (sum_of_steps, sequences), (count_of_items, rankings):
+        name = function.__name__
+        model = exports.export_function(tmp_path / name, function, records=(tf.string, [None]))
+        jobs.write_tfrecord(tmp_path / "in.tfrecord", [r.SerializeToString() for r in records])
+        result = predict(None, name="in.tfrecord", model=model, output=f"{name}-out")
+        assert result.y == {"a": 3, "b": 1}
 
 
 def test_bytes_that_are_not_text_need_the_binary_flag(predict, tmp_path):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import google_crc32c
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from keyed_estimator.core.arrays import binary_of
 from keyed_estimator.formats import layout
@@ -24,17 +25,14 @@ class Frames(NamedTuple):
     bounds: np.ndarray
     offset: int
 
-    def records(self) -> tuple[pa.Array, np.ndarray]:
-        """Checks each record's checksum. Returns the records in Arrow, and as an array of bytes."""
+    def records(self) -> pa.Array:
+        """Checks each record's checksum, and returns the records."""
+        data, crc32c = self.data, google_crc32c.value
         starts, stops = self.bounds[:-1] + HEADER, self.bounds[1:] - FOOTER
-        # Every other piece is what lies between two records.
-        pieces = binary_of(self.data, np.stack([starts, stops], axis=1).ravel())
-        column = pieces.take(np.arange(0, len(pieces), 2))
-        records = column.to_numpy(zero_copy_only=False)
-        wrong = np.flatnonzero(_checksums(records) != _words(self.data, stops))
-        if wrong.size:
+        found = [crc32c(data[i:j]) for i, j in zip(starts.tolist(), stops.tolist(), strict=True)]
+        if (wrong := np.flatnonzero(_masked(found) != _words(data, stops))).size:
             raise _corrupt(self.offset + self.bounds[wrong[0]])
-        return column, records
+        return pc.binary_slice(binary_of(data, self.bounds), HEADER, -FOOTER)
 
 
 def is_tfrecord(head: bytes) -> bool:
@@ -105,8 +103,13 @@ def _check_headers(data: bytes, starts: np.ndarray, offset: int) -> None:
         raise too_long(f"the record at byte {offset + starts[lengths.argmax()]}")
 
 
-def _checksums(pieces: Sequence[bytes] | np.ndarray) -> np.ndarray:
-    crc = np.fromiter(map(google_crc32c.value, pieces), "<u4", len(pieces))
+def _checksums(pieces: Sequence[bytes]) -> np.ndarray:
+    return _masked([*map(google_crc32c.value, pieces)])
+
+
+def _masked(checksums: list[int]) -> np.ndarray:
+    """Returns CRC-32C checksums in the rotated and offset form in which TFRecord stores them."""
+    crc = np.array(checksums, "<u4")
     return (crc >> 15 | crc << 17) + np.uint32(0xA282EAD8)
 
 

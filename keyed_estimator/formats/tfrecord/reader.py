@@ -60,15 +60,14 @@ class TfRecordLayout:
 
     def read(self, file: BinaryIO, extent: Extent, warn: Warn) -> Iterator[Rows]:
         for frames in read_frames(read_extent(file, extent), extent.start):
-            serialized, records = frames.records()
-            examples = serialized
+            serialized = examples = frames.records()
             if self.ranking:
-                records = np.array([messages.ranking_context(r) for r in records], object)
-                examples = pa.array(records, pa.binary())
+                contexts = map(messages.ranking_context, serialized.to_pylist())
+                examples = pa.array(contexts, pa.binary())
             rows = (
                 (self.parsed and self._decode_together(examples, self.parsed))
                 or self._decode_together(examples, {})
-                or self._decode_each(records)
+                or self._decode_each(examples.to_pylist())
             )
             if self.whole:
                 rows.columns[SERIALIZED] = serialized
@@ -99,7 +98,7 @@ class TfRecordLayout:
                 return None
         return Rows(len(records), columns, features={name: parsed[name] for name in of_model})
 
-    def _decode_each(self, records: np.ndarray) -> Rows:
+    def _decode_each(self, records: list[bytes]) -> Rows:
         examples = [messages.features_of(record) for record in records]
         failures = Failures()
         broken = (position for position, example in enumerate(examples) if example is None)
@@ -125,7 +124,7 @@ def sniff(
     """Describes a file from its first block of records."""
     start = io.BytesIO(head)
     blocks = read_frames(lambda size: start.read(size) or file.read(size), 0)
-    records = list(next((frames.records()[1] for frames in blocks), ()))
+    records = next((frames.records().to_pylist() for frames in blocks), [])
     records = records[:: max(1, len(records) // _SAMPLE_RECORDS)]
     ranking = 2 * sum(map(messages.is_ranking_list, records)) > len(records)
     is_plain = not ranking and not any(map(messages.has_feature_lists, records))
