@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from keyed_estimator.cli.arguments import add_names
+from keyed_estimator.cli.logs import escaped
 
 if TYPE_CHECKING:
     from keyed_estimator.batch.compare import Comparison
@@ -61,7 +62,7 @@ def _report(result: "Comparison") -> Iterator[str]:
         if names:
             yield f"outputs only in {side}: {', '.join(map(_shown, names))}"
     for name, changes in result.outputs.items():
-        line = f"{name if name.isprintable() else _shown(name)}: {changes.changed:,} row(s) changed"
+        line = f"{escaped(name)}: {changes.changed:,} row(s) changed"
         if changes.max_abs_diff is not None:
             line += f"; the largest difference is {changes.max_abs_diff:.3g}"
             line += f", the mean {changes.mean_abs_diff:.3g}"
@@ -75,7 +76,6 @@ def _report(result: "Comparison") -> Iterator[str]:
 
 
 def _shown(value: object) -> str:
-    """Returns a value as JSON, with every character that a terminal could act on escaped."""
     from keyed_estimator.core.values import to_json
 
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in to_json(value))
+    return escaped(to_json(value))

@@ -79,7 +79,7 @@ def _iso_dates(values: pa.Array) -> pa.Array:
         return texts
     zone = "UTC" if getattr(values.type, "tz", None) else "naive"
     unit = "D" if pa.types.is_date(values.type) else None
-    far = np.datetime_as_string(moments[is_far], unit, zone)  # type: ignore[arg-type]
+    far = np.datetime_as_string(moments[is_far], unit, zone)  # type: ignore[call-overload]
     return pc.replace_with_mask(texts, pa.array(is_far), pa.array(far.tolist(), pa.string()))
 
 

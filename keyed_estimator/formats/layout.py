@@ -50,7 +50,8 @@ class Extent(NamedTuple):
     records: int | None = None
 
 
-class Framing(NamedTuple):
+@dataclass(frozen=True)
+class Framing:
     """How to find the records in a file's bytes without parsing them.
 
     Attributes:

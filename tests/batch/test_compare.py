@@ -6,9 +6,9 @@ import json
 import pytest
 import tensorflow as tf
 
-from keyed_estimator import JobError, UsageError, batch_predict
-from keyed_estimator.batch.compare import buckets, compare
-from tests import exports, jobs
+from keyed_estimator import JobError, UsageError, batch_predict, compare, storage
+from keyed_estimator.batch.compare import buckets
+from tests import exports, jobs, stores
 
 FORMATS = ["jsonl", "csv", "parquet", "tfrecord"]
 
@@ -20,6 +20,10 @@ def classify(x):
         "classes": tf.tile([["high", "low"]], [tf.shape(x)[0], 1]),
         "label": tf.where(x > 0.5, "high", "low"),
     }
+
+
+def classify_only_scores(x):
+    return {"scores": classify(x)["scores"]}
 
 
 def every_kind(x):
@@ -44,7 +48,7 @@ def score(tmp_path_factory):
     folder, runs = tmp_path_factory.mktemp("compare"), itertools.count()
     models = {
         f: exports.export_function(folder / f.__name__, f, x=(tf.float32, [None]))
-        for f in (classify, every_kind)
+        for f in (classify, classify_only_scores, every_kind)
     }
 
     def run(rows, model=classify, keys="id", **options):
@@ -148,6 +152,25 @@ def test_integer_keys_meet_their_text_and_keep_every_digit(score):
     assert compare(a, mixed).examples["only_in_b"] == [{"id": "z"}]
 
 
+def test_renamed_outputs_and_top_classes_are_compared(score):
+    options = {"select": {"p": "scores"}, "top": 1, "labels": ["up", "down"]}
+    a, b = (score([("a", x)], classify_only_scores, **options) for x in (0.25, 0.75))
+    outputs = compare(a, b).outputs
+    assert {name: output.changed for name, output in outputs.items()} == {
+        "label": 1,
+        "score": 0,
+        "p": 1,
+    }
+    assert outputs["label"].label_changes == [{"from": "down", "to": "up", "rows": 1}]
+
+
+def test_folders_and_changed_rows_may_be_in_a_store(versions, s3):
+    for name, folder in zip("ab", versions, strict=True):
+        stores.upload(folder, f"{s3}/{name}")
+    assert compare(f"{s3}/a", f"{s3}/b", changed=f"{s3}/changed.csv").changed == 2
+    assert storage.read_bytes(f"{s3}/changed.csv").count(b"\n") == 3
+
+
 def test_job_with_no_rows_lacks_every_key(versions, score, tmp_path):
     result = compare(versions[0], score([]), changed=tmp_path / "c.csv", plot=tmp_path / "p.png")
     assert (result.matched, result.only_in_a) == (0, 5)
@@ -155,7 +178,7 @@ def test_job_with_no_rows_lacks_every_key(versions, score, tmp_path):
 
 def test_report_escapes_keys(score, cli):
     out = cli("compare", score([("a\x1b[2J\x9b\n", 0.5)]), score([("b", 0.5)]))[1]
-    assert r'only in A: 1 key(s): {"id":"a\u001b[2J\x9b\n"}' in out.splitlines()
+    assert r'only in A: 1 key(s): {"id":"a\u001b[2J\u009b\n"}' in out.splitlines()
 
 
 def test_mistakes_are_refused(versions, score, tmp_path):
@@ -178,4 +201,7 @@ def test_damaged_part_is_an_error(score):
     part = next(out.glob("predictions-*"))
     part.write_bytes(part.read_bytes()[:-9])
     with pytest.raises(JobError, match=f"{part.name}: record 2"):
+        compare(out, out)
+    part.write_text('{"id":"a"}\n')
+    with pytest.raises(JobError, match="no column 'classes'"):
         compare(out, out)

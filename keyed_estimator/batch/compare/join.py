@@ -5,6 +5,7 @@ import os
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePath
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -67,7 +68,6 @@ def compare(
             f"{quoted(new.keys)}. Name the ones to join by with --key."
         )
     outputs = _shared_names("--select", as_names(select, "--select"), old.outputs, new.outputs)
-    changed_format = None if changed is None else _format_of(changed)
     if plot is not None:
         plotting.check(plot)
     result = Comparison(failed_in_a=old.failed, failed_in_b=new.failed)
@@ -81,11 +81,12 @@ def compare(
             samples = 0 if plot is None else plotting.POINTS // buckets.count + 1
             tallies = {name: OutputTally(tolerance, samples) for name in outputs}
             join = _Join(buckets, key_names, tallies, result)
-            file = changed and stack.enter_context(storage.replacing(storage.absolute(changed)))
             buckets.fill()
             writer = None
-            if file and changed_format:
-                writer = open_writer(join.changed_spec(changed_format, sides), file, Warnings().add)
+            if changed is not None:
+                file: Any = stack.enter_context(storage.replacing(storage.absolute(changed)))
+                spec = join.changed_spec(_format_of(changed), sides)
+                writer = open_writer(spec, file, Warnings().add)
                 stack.callback(writer.close)
             for old_rows, new_rows in buckets:
                 join.add(old_rows, new_rows, writer)

@@ -78,7 +78,8 @@ class Predictions:
             raise UsageError(f"{self.root} has format version {version}. Upgrade keyed-estimator.")
         self.format: str = options["output_format"]
         self.keys: list[str] = options["keys"]
-        self.outputs: list[str] = options["select"]
+        # A renamed output is stored as NEW=OUTPUT.
+        self.outputs: list[str] = [text.partition("=")[0] or text for text in options["select"]]
         self.rows: int = manifest["rows_predicted"]
         self.failed: int = manifest["rows_failed"]
         self.bytes: int = sum(part["bytes"] for part in manifest["parts"])
@@ -123,17 +124,22 @@ class Predictions:
     ) -> Iterator[tuple[Rows, dict[str, list[str]]]]:
         """Yields rows, and for each wanted column the part's columns that hold it."""
         with storage.open_file(path) as file:
-            cells = {name: [name] for name in types}
-            if self.format == "csv":
-                header = part_columns(file, "csv") or ()
-                for name in types.keys() - {*header}:
-                    spread = spread_columns(name, header) or spread_columns(f"'{name}", header)
-                    cells[name] = spread or [name]
+            header = part_columns(file, self.format)
+            cells = {name: self._cells(name, header) for name in types}
             is_float = {c: pa.types.is_floating(types[n]) for n in types for c in cells[n]}
             floats = [cell for cell in is_float if is_float[cell] and self.format == "jsonl"]
             exact = [cell for cell in is_float if cell not in floats]
             for rows in read_part_rows(file, self.format, exact, floats):
                 yield rows, cells
+
+    def _cells(self, name: str, header: Sequence[str] | None) -> list[str]:
+        """Returns the columns that hold an output. In CSV, a vector has one for each value."""
+        if header is None or name in header or f"'{name}" in header:
+            return [name]
+        spread = spread_columns(name, header) or spread_columns(f"'{name}", header)
+        if not spread or self.format != "csv":
+            raise DamagedFileError(f"it has no column {name!r}")
+        return spread
 
     def _values(self, name: str, rows: Rows, cells: list[str], is_scalar: bool) -> Values:
         column, offsets = rows.column(cells[0]), []

@@ -66,7 +66,8 @@ class Fields:
     @cached_property
     def spellings(self) -> dict[str, list[str]]:
         """The fields that can hold each wanted column that was seen. An exact one comes first."""
-        wanted, spellings = set(self.resolved.names), {}
+        wanted = set(self.resolved.names)
+        spellings: dict[str, list[str]] = {}
         aliases = _aliases(self.resolved, [f for f in self.seen if f not in self.unrelated])
         for field in self.seen:
             if (name := aliases.get(field, field)) in wanted:

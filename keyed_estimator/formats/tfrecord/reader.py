@@ -32,7 +32,7 @@ from keyed_estimator.formats.tfrecord.frames import FRAMING, read_frames
 
 _DTYPES = {"bytes_list": "string", "float_list": "float32", "int64_list": "int64"}
 _TYPES = {"string": pa.binary(), "float32": pa.float32(), "int64": pa.int64()}
-_SAMPLE_RECORDS = 100
+_SAMPLE_RECORDS = 500
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ def sniff(
     """Describes a file from its first block of records."""
     start = io.BytesIO(head)
     blocks = read_frames(lambda size: start.read(size) or file.read(size), 0)
-    records = next((frames.records().to_pylist() for frames in blocks), [])
+    records: list[bytes] = next((frames.records().to_pylist() for frames in blocks), [])
     records = records[:: max(1, len(records) // _SAMPLE_RECORDS)]
     ranking = 2 * sum(map(messages.is_ranking_list, records)) > len(records)
     is_plain = not ranking and not any(map(messages.has_feature_lists, records))
