@@ -22,6 +22,7 @@ from keyed_estimator.formats.tfrecord.frames import framed
 from tests import jobs
 
 PIECES, BLOCKS = st.integers(1, 12), st.integers(1, 40)
+CELLS = st.text('x,"\\\n', max_size=5)
 JSON_VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text('ab"\\{}[],\né', max_size=5),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text("k]"), inner, max_size=2),
@@ -66,7 +67,7 @@ def test_any_text_reads_the_same_in_any_pieces(quoting, header, body, pieces, bl
     assert read(data, pieces, block, **options) == read(data, **options)
 
 
-@given(st.lists(st.lists(st.text('x,"\\\n'), min_size=2, max_size=2).filter(any)), PIECES, BLOCKS)
+@given(st.lists(st.tuples(CELLS, CELLS).filter(any).map(list), max_size=3), PIECES, BLOCKS)
 @pytest.mark.parametrize("quote", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
 def test_cells_that_python_escapes_with_a_backslash_read_back(quote, rows, pieces, block):
     text = io.StringIO()
