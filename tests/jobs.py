@@ -81,10 +81,12 @@ def by_key(output, key="id", value="y"):
 
 
 def wait_until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
+    """Polls less often if the condition is slow to check, so that the polling starves nothing."""
+    deadline = (checked := time.monotonic()) + seconds
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
+        time.sleep(min(0.01 + 10 * (time.monotonic() - checked), 0.3))
+        checked = time.monotonic()
 
 
 def is_alive(process):
