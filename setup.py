@@ -25,7 +25,7 @@ setup(
         "orjson>=3.10",
         "polars>=2.2",
         "prometheus-client>=0.20",
-        "pyarrow>=25",
+        "pyarrow>=21",
         "tenacity>=8.2",
         "tensorflow>=2.15.1",
         "tensorflow-serving-api>=2.15.1",

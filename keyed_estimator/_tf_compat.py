@@ -28,7 +28,7 @@ def has_estimator() -> bool:
 
 
 def require_estimator(what: str) -> None:
-    """Raises an error that offers both ways out, where `tf.estimator` is gone."""
+    """Raises an error that names both remedies if this TensorFlow has no `tf.estimator`."""
     if not has_estimator():
         raise UsageError(
             f"{what} needs tf.estimator, which TensorFlow {tf.__version__} does not have. Install "
@@ -38,12 +38,12 @@ def require_estimator(what: str) -> None:
 
 
 def estimator_class(name: str) -> type:
-    """A class below `tf.estimator`, or a stand-in that lets a subclass be defined without it."""
+    """Returns a class of `tf.estimator`, or `object` so that a subclass can still be defined."""
     return operator.attrgetter(name)(tf.estimator) if has_estimator() else object
 
 
 def is_multi_head_train_op_fn(train_op_fn: object) -> bool:
-    """Whether this is what `MultiHead` passes to its children: their only sign of it."""
+    """Whether `MultiHead` passed this function. It is a child head's only sign of its parent."""
     from tensorflow_estimator.python.estimator.head import multi_head
 
     return train_op_fn is multi_head._no_op_train_fn
@@ -105,7 +105,7 @@ def eager_mode() -> AbstractContextManager[None]:
 
 
 def no_deprecation_warnings() -> AbstractContextManager[None]:
-    """For calls that have no successor, whose warnings would send our users nowhere."""
+    """Silences the deprecation warnings of calls that have no replacement."""
     return deprecation.silence()
 
 
@@ -131,5 +131,5 @@ def is_registered(op: str) -> bool:
 
 
 def parameter_name(name: str) -> str:
-    """What a loaded function calls an input, such as `user_id` for `user-id`. It sorts by this."""
+    """Returns a loaded function's name for an input, such as `user_id` for `user-id`."""
     return function_type.sanitize_arg_name(name)

@@ -13,6 +13,7 @@ from tests.conftest import HAS_ESTIMATOR
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+RUN_HERE = [page for page in PAGES if page.name != "recipes.md"]  # That has a test of its own.
 RUN = "import sys, pathlib; sys.path += [sys.argv[1]]; import tests.run_page as p; p.run(pathlib.Path(sys.argv[2]))"  # noqa: E501
 
 
@@ -38,7 +39,7 @@ def test_demo_leaves_other_folders_alone(cli, tmp_path):
     assert list(tmp_path.iterdir()) == [tmp_path / "model"]
 
 
-@pytest.mark.parametrize("page", filter(run_page.examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", filter(run_page.examples, RUN_HERE), ids=lambda page: page.name)
 def test_examples_run(page, demo, tmp_path):
     if not HAS_ESTIMATOR and any("tf.estimator" in b["code"] for b in run_page.examples(page)):
         pytest.skip("tf.estimator left TensorFlow in 2.16")

@@ -151,8 +151,8 @@ class _Predict(beam.DoFn):
             yield waiting[row].with_value((elements[row][0], prediction) if keyed else prediction)
         for error in errors:
             element, result = elements[row := error["row"]], error | {"row": dict(dicts[row])}
-            result = (element[0], result) if _is_pair(element) else result
-            yield beam.pvalue.TaggedOutput("errors", waiting[row].with_value(result))
+            keyed_result = (element[0], result) if _is_pair(element) else result
+            yield beam.pvalue.TaggedOutput("errors", waiting[row].with_value(keyed_result))
 
     def _pair_row(self, pair: tuple[Any, Any]) -> Mapping[str, Any]:
         """Returns a pair's row. The pair's key stands in for key columns that the row lacks."""

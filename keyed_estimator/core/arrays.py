@@ -31,7 +31,7 @@ def is_bytes(type_: pa.DataType) -> bool:
 
 
 def leaf_type(type_: pa.DataType) -> pa.DataType:
-    """The type inside any number of lists."""
+    """Returns the type inside any number of lists."""
     return leaf_type(type_.value_type) if is_list(type_) else type_
 
 
@@ -56,41 +56,41 @@ def decoded(values: pa.Array) -> pa.Array:
 
 
 def mask(flags: pa.Array) -> np.ndarray:
-    """A boolean array as numpy, with null as false."""
+    """Converts a boolean array to NumPy, with null as false."""
     return (flags.fill_null(False) if flags.null_count else flags).to_numpy(zero_copy_only=False)
 
 
 def null_mask(column: pa.Array) -> np.ndarray:
-    """Which values are null."""
+    """Returns a mask of the null values."""
     return mask(column.is_null()) if column.null_count else np.zeros(len(column), bool)
 
 
 def text_offsets(column: pa.Array) -> np.ndarray:
-    """The bounds of a string or binary array's values in its buffer, which slices share."""
+    """Returns the offsets of a string or binary array's values in its data buffer."""
     return np.frombuffer(column.buffers()[1], np.int32, len(column) + 1, 4 * column.offset)
 
 
 def text_bytes(column: pa.Array) -> bytes:
-    """All the values of a string or binary array, end to end."""
+    """Returns all the values of a string or binary array, concatenated."""
     data, offsets = column.buffers()[2], text_offsets(column)
     return b"" if data is None else data[offsets[0] : offsets[-1]].to_pybytes()
 
 
 def binary_of(data: bytes | np.ndarray, offsets: np.ndarray) -> pa.Array:
-    """The runs of bytes between consecutive offsets, without a copy."""
+    """Returns the bytes between consecutive offsets as a binary array, without a copy."""
     buffers = [None, pa.py_buffer(offsets.astype(np.int32)), pa.py_buffer(data)]
     return pa.Array.from_buffers(pa.binary(), len(offsets) - 1, buffers)
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
-    """Where each of some consecutive runs starts, and where the last one ends."""
+    """Turns lengths into offsets: where each item starts, and where the last one ends."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets
 
 
 def list_offsets(column: pa.Array) -> np.ndarray:
-    """The offsets of a list array's rows in `column.flatten()`. A null row is empty."""
+    """Returns the offsets of a list array's rows in `column.flatten()`. A null row is empty."""
     return offsets_of(pc.list_value_length(column).fill_null(0).to_numpy())
 
 
@@ -124,7 +124,7 @@ def map_leaves(
 
 
 def as_text(values: pa.Array) -> tuple[pa.Array, np.ndarray]:
-    """Bytes as text, and the positions of those that are not UTF-8, which become null."""
+    """Returns bytes as text, and the positions of those that are not UTF-8, which become null."""
     if not is_bytes(values.type):
         return values, NONE
     try:
@@ -136,7 +136,7 @@ def as_text(values: pa.Array) -> tuple[pa.Array, np.ndarray]:
 
 
 def text_or_bytes(value: bytes | None) -> str | bytes | None:
-    """The value as text, if it is UTF-8."""
+    """Returns the value as text if it is UTF-8, and otherwise unchanged."""
     try:
         return None if value is None else value.decode()
     except UnicodeDecodeError:
@@ -144,7 +144,7 @@ def text_or_bytes(value: bytes | None) -> str | bytes | None:
 
 
 def as_objects(values: pa.Array) -> np.ndarray:
-    """Bytes as the object array that TensorFlow takes. Equal values share one Python object."""
+    """Returns bytes as the object array that TensorFlow takes. Equal values share one object."""
     encoded = as_dictionary(values)
     if encoded is None:
         return decoded(values).to_numpy(zero_copy_only=False)

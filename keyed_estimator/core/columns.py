@@ -66,7 +66,8 @@ class Wanted:
             elif "." in name and (parent := parent_column(name, found)):
                 del dtypes[name]
                 carried += [parent] * (parent not in carried)
-        if self.record_column in found and matched.keys().isdisjoint({*self.features} - {*carried}):
+        has_features = not matched.keys().isdisjoint({*self.features} - {*carried})
+        if self.record_column and self.record_column in found and not has_features:
             dtypes = {n: dtype for n, dtype in dtypes.items() if n not in self.features}
             dtypes[self.record_column] = "string"
         for pattern, dtype in self.patterns.items():

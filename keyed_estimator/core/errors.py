@@ -1,6 +1,6 @@
 """The errors that this package raises, grouped by what a caller can do about them.
 
-Each survives pickling, since workers hand them back to the process that started the job.
+They can all be pickled, because workers send them back to the process that started the job.
 """
 
 from collections.abc import Iterable, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 
 
 class KeyedEstimatorError(Exception):
-    """The root of every error of this package."""
+    """The base class of every error that this package raises."""
 
 
 class UsageError(KeyedEstimatorError, ValueError):
@@ -62,7 +62,7 @@ class BadRowsError(KeyedEstimatorError):
 
 
 class JobError(KeyedEstimatorError):
-    """A job stopped before its end and left no manifest. `resume=True` goes on from there."""
+    """A job stopped before its end and left no manifest. `resume=True` continues it."""
 
 
 class TooManyBadRowsError(KeyedEstimatorError):

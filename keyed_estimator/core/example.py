@@ -49,7 +49,7 @@ def _float_entries(floats: Mapping[str, np.ndarray], size: int) -> pa.Array:
 
 
 def _entry(name: str, feature: Nested) -> tuple[pa.Array, pa.Array]:
-    """The header and the values of one feature, for each row."""
+    """Returns the header and the values of one feature, for each row."""
     values, bounds = feature.values, feature.row_offsets()
     if isinstance(values, pa.Array):
         kind, packed, values = _BYTES_LIST, not feature.offsets, decoded(values)
@@ -69,7 +69,7 @@ def _entry(name: str, feature: Nested) -> tuple[pa.Array, pa.Array]:
 
 @lru_cache(maxsize=65536)
 def _header(name: str, kind: int, packed: bool, length: int) -> bytes:
-    """All of a map entry that comes before its `length` bytes of values."""
+    """Returns the part of a map entry that comes before its `length` bytes of values."""
     # An empty packed field would be an empty run of numbers, which TensorFlow's parser misreads.
     head = _tag(1, length) if packed and (length or kind == _BYTES_LIST) else b""
     head = _tag(kind, len(head) + length) + head
@@ -79,7 +79,7 @@ def _header(name: str, kind: int, packed: bool, length: int) -> bytes:
 
 
 def _tag(field: int, length: int) -> bytes:
-    """The start of a length-delimited field."""
+    """Returns the tag and the length that start a length-delimited field."""
     tag = bytearray([field << 3 | 2])
     while length > 127:
         tag.append(length & 127 | 128)
@@ -88,7 +88,7 @@ def _tag(field: int, length: int) -> bytes:
 
 
 def _delimited(values: pa.Array) -> pa.Array:
-    """Each value as field 1 of a message."""
+    """Encodes each value as field 1 of a message."""
     return _join(_by_length(values, partial(_tag, 1)), values)
 
 
@@ -99,7 +99,7 @@ def _by_length(values: pa.Array, build: Callable[[int], bytes]) -> pa.Array:
 
 
 def _varints(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The numbers as varints, end to end, and the offset of each."""
+    """Returns the numbers as concatenated varints, and the offset of each."""
     unsigned = numbers.astype(np.int64).view(np.uint64)
     width = max(1, -(-int(unsigned.max(initial=0)).bit_length() // 7))
     rest = unsigned[:, None] >> (np.arange(width, dtype=np.uint64) * np.uint64(7))

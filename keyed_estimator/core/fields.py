@@ -25,7 +25,7 @@ def nested_field(column: pa.Array, path: str) -> pa.Array | None:
     if not names:
         return column
     is_map = pa.types.is_map(column.type)
-    objects = [dict(value) if is_map and value else value for value in values_of(column)]
+    objects: list[Any] = [dict(value) if is_map and value else value for value in values_of(column)]
     if column.type != JSON and arrays.is_text(column.type):
         objects = [_parsed(text) for text in objects]
     values = [_look_up(value, names) for value in objects]

@@ -29,7 +29,7 @@ class Nested:
         return len(self.missing)
 
     def row_offsets(self) -> np.ndarray:
-        """Where each row starts in `values`, and where the last one ends."""
+        """Returns where each row starts in `values`, and where the last one ends."""
         return row_offsets(len(self), self.offsets)
 
     def counts(self) -> np.ndarray:
@@ -45,7 +45,7 @@ class Nested:
         return Nested(self.values[start:stop], tuple(offsets), missing)
 
     def take(self, rows: np.ndarray) -> "Nested":
-        """The given rows, in any order and as often as they are given."""
+        """Returns the given rows, in any order and with any repeats."""
         positions, offsets = rows, []
         for level in self.offsets:
             starts, lengths = level[positions], level[positions + 1] - level[positions]
@@ -54,7 +54,7 @@ class Nested:
         return Nested(self.values.take(positions), tuple(offsets), self.missing[rows])
 
     def shapes(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's shape, as a matrix, and the rows whose inner lists differ in length."""
+        """Returns a matrix of the rows' shapes, and the rows whose inner lists differ in length."""
         shapes = np.zeros((len(self), len(self.offsets)), np.int64)
         uneven = [np.zeros(0, np.int64)]
         row_of = np.arange(len(self))
@@ -67,7 +67,7 @@ class Nested:
         return shapes, np.concatenate(uneven)
 
     def indices(self) -> np.ndarray:
-        """The position of each value, as the index matrix of a sparse tensor."""
+        """Returns the position of each value, as the index matrix of a sparse tensor."""
         positions, axes = np.arange(len(self.values)), []
         for level in reversed(self.offsets):
             parents = owners(level, positions)
@@ -76,7 +76,7 @@ class Nested:
         return np.stack([positions, *reversed(axes)], axis=1)
 
     def deepened(self, depth: int) -> "Nested":
-        """The same values inside at least `depth` levels of lists. A missing scalar is no list."""
+        """Wraps the values in lists until they are `depth` deep. A missing scalar becomes `[]`."""
         if len(self.offsets) >= depth:
             return self
         if self.offsets:

@@ -34,7 +34,7 @@ class Failures(dict[int, Failure]):
                 self[row] = Failure(code, message if isinstance(message, str) else message(row))
 
     def others(self, size: int) -> np.ndarray:
-        """The positions, in a batch of `size`, that have not failed."""
+        """Returns the positions in a batch of `size` rows that have not failed."""
         return np.delete(np.arange(size), list(self)) if self else np.arange(size)
 
 
@@ -60,11 +60,11 @@ class Rows:
     features: Mapping[str, Nested] = field(default_factory=dict)
 
     def column(self, name: str) -> pa.Array:
-        """The named column, or nulls."""
+        """Returns the named column, or nulls if it is absent."""
         return self.columns[name] if name in self.columns else pa.nulls(self.size)
 
     def slice(self, start: int, stop: int) -> "Rows":
-        """The rows from `start` up to `stop`, without a copy of their values."""
+        """Returns the rows from `start` up to `stop`, without a copy of their values."""
         return Rows(
             stop - start,
             {name: column[start:stop] for name, column in self.columns.items()},
@@ -77,7 +77,7 @@ class Rows:
 
 
 def take(columns: Columns, positions: np.ndarray) -> Columns:
-    """The rows at `positions`, which are in rising order and each given once."""
+    """Returns the rows at `positions`, which must be distinct and in ascending order."""
     return {
         name: column if len(positions) == len(column) else column.take(positions)
         for name, column in columns.items()

@@ -89,6 +89,12 @@ class Signature:
     record_input: str | None = None
     composites: Mapping[str, Composite] = field(default_factory=dict)
 
+    @property
+    def input_dtypes(self) -> dict[str, str]:
+        """The type of each input and of each feature."""
+        features = {name: feature.dtype for name, feature in (self.features or {}).items()}
+        return {name: tensor.dtype for name, tensor in self.inputs.items()} | features
+
     @cached_property
     def keys(self) -> tuple[str, ...]:
         """The outputs that are marked as keys, by name."""
@@ -153,7 +159,7 @@ class Ragged(NamedTuple):
 
 
 class Backend(Protocol):
-    """One signature of a model, here or on a server. Safe to call from several threads."""
+    """One signature of a model, in this process or on a server. Safe to call from several threads."""
 
     @property
     def signature(self) -> Signature: ...

@@ -23,7 +23,7 @@ _BUILT_IN = {str, bytes, int, float, bool, list, type(None)}
 
 
 def to_json(value: Any) -> str:
-    """JSON text that keeps every digit. Bytes are `{"b64": ...}`; NaN is bare, as Python has it."""
+    """Returns JSON text with every digit kept. Bytes become `{"b64": ...}`, and NaN stays NaN."""
     match value:
         case str():
             return json.dumps(value, ensure_ascii=not is_encodable(value))
@@ -53,7 +53,7 @@ def is_encodable(text: str) -> bool:
 
 
 def unwrap_b64(value: Any) -> Any:
-    """The bytes that `{"b64": ...}` stands for; any other value as it is.
+    """Returns the bytes that `{"b64": ...}` stands for, or any other value unchanged.
 
     Raises:
         ValueError: The text is not base64, in either of its alphabets.
@@ -74,13 +74,13 @@ def b64_or_none(value: Any) -> bytes | None:
 
 
 def json_column(values: Sequence[Any]) -> pa.Array:
-    """Any values as a column of JSON text."""
+    """Returns values of any kind as a column of JSON text."""
     texts = pa.array([None if value is None else to_json(value) for value in values], pa.string())
     return pa.ExtensionArray.from_storage(JSON, texts)
 
 
 def column_of(values: Sequence[Any]) -> pa.Array:
-    """Python values as a column: typed if they are all of one kind, else JSON text."""
+    """Returns a typed column if the values are all of one kind, and otherwise JSON text."""
     kinds = set(map(type, values))
     if not kinds <= _BUILT_IN:
         values = [_native(value) for value in values]
@@ -106,7 +106,7 @@ def _native(value: Any) -> Any:
 
 
 def values_of(column: pa.Array) -> list[Any]:
-    """A column's values in Python, whether it is typed or JSON text."""
+    """Returns a column's values as Python objects, whether it is typed or JSON text."""
     if column.type != JSON:
         return column.to_pylist()
     return [None if text is None else from_json(text) for text in column.to_pylist()]

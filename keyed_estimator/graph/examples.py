@@ -61,7 +61,7 @@ def _parser(features: tuple[tuple[str, Feature, bool], ...]) -> Callable[..., li
         feed = TextFeed()
         records = tf.reshape(graph.get_tensor_by_name(feed.output), [-1])
         parsed = tf.io.parse_example(records, {name: _spec(f) for name, f, _ in features})
-        fetches = []
+        fetches: list[tf.Tensor] = []
         for name, feature, is_encoded in features:
             tensor = parsed[name]
             values = tensor.values if feature.shape is None else tf.reshape(tensor, [-1])

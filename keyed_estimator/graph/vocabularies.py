@@ -14,7 +14,7 @@ from keyed_estimator.graph.inline import InlinedGraph, Node, Value
 ReadAsset = Callable[[Value], bytes | None]
 
 # Outputs that hold an input's values unchanged, rearranged or with gaps filled, and that input.
-_HANDED_ON = {
+_PASS_THROUGH = {
     **dict.fromkeys(
         [(op, 0) for op in ("Identity", "Reshape", "ExpandDims", "Squeeze", "EnsureShape")], 0
     ),
@@ -68,8 +68,8 @@ def _column_of(value: Value, columns: Mapping[Value, str]) -> str | None:
         node = value.node
         if node.op.startswith("Gather") and node.inputs[1].constant() is not None:
             return None  # It picks some places of a vector, and the others may mean anything.
-        if (node.op, value.port) in _HANDED_ON:
-            value = node.inputs[_HANDED_ON[node.op, value.port]]
+        if (node.op, value.port) in _PASS_THROUGH:
+            value = node.inputs[_PASS_THROUGH[node.op, value.port]]
         elif node.op == "IdentityN":
             value = node.inputs[value.port]
         elif node.op == "Cast" and node.definition.attr["SrcT"].type in _INTEGER_TYPES:

@@ -15,9 +15,9 @@ from keyed_estimator import _tf_compat
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
 
-# Ops that hand on an input's values, or some of them, unchanged; and which input that is.
+# Ops that pass on some or all of an input's values unchanged, with the index of that input.
 # The lists and arrays are how tf.map_fn hands rows to its body.
-_HANDS_ON = {
+_PASS_THROUGH = {
     "EnsureShape": 0,
     "Enter": 0,
     "ExpandDims": 0,
@@ -40,7 +40,7 @@ _HANDS_ON = {
 
 
 def node_name(tensor: str) -> str:
-    """The node in `node`, `node:0`, `^node` or, inside a function, `node:output:0`."""
+    """Returns the node in `node`, `node:0`, `^node` or, inside a function, `node:output:0`."""
     return tensor.lstrip("^").partition(":")[0]
 
 
@@ -58,7 +58,7 @@ class Graph:
         self._ops_of_function: dict[str, frozenset[str]] = {}
 
     def needed_for(self, fetches: Iterable[str], feeds: Iterable[str]) -> list[NodeDef]:
-        """The top-level nodes that run when these tensors are fetched and those are fed."""
+        """Returns the top-level nodes that run when these tensors are fetched and those are fed."""
         fed = {canonical(tensor) for tensor in feeds}
         needed: dict[str, NodeDef] = {}
         pending = list(fetches)
@@ -71,7 +71,7 @@ class Graph:
         return list(needed.values())
 
     def callees(self, node: NodeDef) -> list[str]:
-        """The functions that a node may call."""
+        """Returns the functions that a node may call."""
         if not _tf_compat.may_call_functions(node.op):
             return []
         names = [node.op]
@@ -82,7 +82,7 @@ class Graph:
         return [name for name in names if name in self.functions]
 
     def ops(self, nodes: Iterable[NodeDef]) -> frozenset[str]:
-        """The types of op among these nodes and in all that they call."""
+        """Returns the types of op among these nodes and in all that they call."""
         ops: set[str] = set()
         for node in nodes:
             if node.op not in self.functions:
@@ -91,7 +91,7 @@ class Graph:
         return frozenset(ops)
 
     def ops_of_function(self, name: str) -> frozenset[str]:
-        """The types of op in a function and in all that it calls."""
+        """Returns the types of op in a function and in all that it calls."""
         if name not in self._ops_of_function:
             self._ops_of_function[name] = frozenset()  # Ends a recursive function's descent.
             self._ops_of_function[name] = self.ops(self.functions[name].node_def)
@@ -133,7 +133,7 @@ class Scope:
                     )
 
     def origin(self, tensor: str) -> Origin:
-        """Follows a tensor back through calls, and through ops that only hand values on."""
+        """Follows a tensor back through calls, and through ops that only pass values on."""
         if self._call is None and canonical(tensor) in self._feeds:
             return Origin(self, canonical(tensor), None)
         if tensor in self._arguments and self._call:
@@ -142,8 +142,8 @@ class Scope:
         if node is None:
             return Origin(self, tensor, NodeDef())
         index = int(tensor.rpartition(":")[2]) if ":" in tensor else 0
-        if node.op in _HANDS_ON:
-            return self.origin(node.input[_HANDS_ON[node.op]])
+        if node.op in _PASS_THROUGH:
+            return self.origin(node.input[_PASS_THROUGH[node.op]])
         if node.op == "IdentityN":
             return self.origin(node.input[index])
         if node.op in CALLS and (callees := self._graph.callees(node)):
@@ -153,7 +153,7 @@ class Scope:
         return Origin(self, tensor, node)
 
     def constant(self, tensor: str) -> np.ndarray | None:
-        """The values of the constant that a tensor comes from, in any shape; else None."""
+        """Returns the values of the constant that a tensor comes from, in any shape; else None."""
         node = self.origin(tensor).node
         if node is None or node.op != "Const":
             return None

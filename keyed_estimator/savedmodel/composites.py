@@ -7,6 +7,7 @@ into `inputs`, `inputs_1` and so on. The function that the signature wraps still
 import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
@@ -49,7 +50,9 @@ def _arguments(meta_graph: MetaGraphDef, function: FunctionDef, tensors: int) ->
         structure = described[function.signature.name].canonicalized_input_signature
         return list(_leaves(structure, None))
     # A function that no object holds has no stored structure, but an argument's parts share a name.
-    attrs = [function.arg_attr[i].attr if i in function.arg_attr else {} for i in range(tensors)]
+    attrs: list[Any] = [
+        function.arg_attr[i].attr if i in function.arg_attr else {} for i in range(tensors)
+    ]
     names = [
         a["_user_specified_name"].s if "_user_specified_name" in a else i
         for i, a in enumerate(attrs)

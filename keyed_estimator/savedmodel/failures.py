@@ -19,7 +19,7 @@ _NOISE = re.compile(
 )
 _LONGEST_MESSAGE = 500
 
-# What no row can cause, and what to do about it.
+# Messages of errors that no row can cause, and the advice for each.
 _MODEL_FAULTS = {
     "Could not find variable|uninitialized|not initialized|Container .* does not exist": (
         "The export does not restore all of its state. Export it again, with every variable and "
@@ -40,21 +40,21 @@ _MODEL_FAULTS = {
 
 
 def short_message(error: BaseException) -> str:
-    """An error's own words on one line, without TensorFlow's stack and node names."""
+    """Returns an error's message on one line, without TensorFlow's stack and node names."""
     text = error.message if isinstance(error, tf.errors.OpError) else str(error)
     text = " ".join(_NOISE.sub("", text).split()) or type(error).__name__
     return text if len(text) <= _LONGEST_MESSAGE else f"{text[:_LONGEST_MESSAGE]}..."
 
 
 def run_error(error: tf.errors.OpError, export_dir: str) -> ModelError:
-    """A `GraphError` if a row may be the cause, and otherwise a plain `ModelError`."""
+    """Returns a `GraphError` if a row may be the cause, and otherwise a plain `ModelError`."""
     if _advice(error):
         return model_error(error, f"Cannot run {export_dir}")
     return GraphError(short_message(error), error_codes_pb2.Code.Name(int(error.error_code)))
 
 
 def model_error(error: BaseException, problem: str) -> ModelError:
-    """An error that says what failed, why, and what to do."""
+    """Returns an error that says what failed, why, and what to do."""
     advice = _advice(error) or "Check that the whole export was copied, variables and assets too."
     return ModelError(f"{problem}: {short_message(error).rstrip('.')}. {advice}")
 

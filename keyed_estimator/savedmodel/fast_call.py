@@ -107,9 +107,7 @@ def build_fast_call(
     regions = Regions(inlined, repeating)
     if not (regions.any_costly() or any(source.parser for source in sources)):
         return None
-    dtypes = {
-        name: t.dtype for name, t in {**signature.inputs, **(signature.features or {})}.items()
-    }
+    dtypes = signature.input_dtypes
     with session.extending() as target:
         rewrite = Rewriter(target, inlined, sources, regions, dtypes).build()
     fast = FastCall(

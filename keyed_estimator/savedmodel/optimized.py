@@ -70,8 +70,8 @@ class OptimizedSignature:
             return 0
         if any(isinstance(value, Examples) and not value.features for value in feeds.values()):
             return 0
-        sizes = {getattr(value, "shape", ())[:1] for value in feeds.values()} - {()}
-        return sizes.pop()[0] if len(sizes) == 1 else 0
+        sizes = {size for value in feeds.values() for size in getattr(value, "shape", ())[:1]}
+        return sizes.pop() if len(sizes) == 1 else 0
 
     def _fast_call(self, feeds: Mapping[str, Any], outputs: tuple[str, ...]) -> FastCall | None:
         is_large = len(self._signature.features or feeds) > _LARGE_GRAPH_COLUMNS

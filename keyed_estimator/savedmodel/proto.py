@@ -47,7 +47,7 @@ def choose_meta_graph(
 ) -> MetaGraphDef:
     """Returns the meta graph with exactly these tags.
 
-    None means the one tagged `serve`, else the only one with that among its tags, else the only.
+    None means the one tagged `serve`, else the only one that has that tag, else the only one.
     """
     graphs = list(saved_model.meta_graphs)
     wanted = {"serve"} if tags is None else {tags} if isinstance(tags, str) else set(tags)
@@ -65,11 +65,11 @@ def choose_meta_graph(
 
 
 def tags_of(meta_graph: MetaGraphDef) -> tuple[str, ...]:
-    """The meta graph's tags, sorted."""
+    """Returns the MetaGraph's tags, sorted."""
     return tuple(sorted(meta_graph.meta_info_def.tags))
 
 
 def signature_defs(meta_graph: MetaGraphDef) -> dict[str, SignatureDef]:
-    """The signatures that a client can call, in order of name."""
+    """Returns the signatures that a client can call, sorted by name."""
     entries = meta_graph.signature_def
     return {name: entries[name] for name in sorted(entries) if name not in _LOADER_ENTRIES}

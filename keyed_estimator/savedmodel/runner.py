@@ -40,8 +40,8 @@ class LoadedModel:
 
     Args:
         export_dir: The SavedModel's own folder, as `find_model` returns it.
-        tags: Of the meta graph. None means `serve`, else the only one.
-        threads: How many run its ops; 1 is the caller's own, and None is TensorFlow's default.
+        tags: Tags of the MetaGraph to load. None means `serve`, else the only one.
+        threads: How many threads run its ops. 1 means the caller's, and None TensorFlow's default.
             TensorFlow keeps one pool for the work inside ops, sized by the first to use it.
 
     Attributes:
@@ -88,7 +88,7 @@ class LoadedModel:
         self._closed = False
         self.session: SessionLoader | None = None
         self._objects: Loader | None = None
-        self._beyond_session: set[str] = set()
+        self._needs_object_loader: set[str] = set()
         try:
             self.session = SessionLoader(self.export_dir, self.tags, self.signature_defs, threads)
         except Exception as error:  # A loader raises errors of every kind.
@@ -119,14 +119,14 @@ class LoadedModel:
         _check_known(signature, "input", feeds, signature.inputs)
         _check_known(signature, "output", names, signature.outputs)
         parts = self._to_parts(signature, feeds)
-        if self.session and signature.name not in self._beyond_session:
+        if self.session and signature.name not in self._needs_object_loader:
             try:
                 return self._run(self.session, signature, parts, names)
             except GraphError:
                 raise
             except ModelError as error:
                 self._load_objects(error)
-                self._beyond_session.add(signature.name)
+                self._needs_object_loader.add(signature.name)
         assert self._objects is not None
         return self._run(self._objects, signature, parts, names)
 
@@ -140,7 +140,7 @@ class LoadedModel:
 
     def runs_in_session(self, signature_name: str | None = None) -> bool:
         """Whether a session loaded the export, and has not failed to run the named signature."""
-        return self.session is not None and signature_name not in self._beyond_session
+        return self.session is not None and signature_name not in self._needs_object_loader
 
     def backend(self, signature_name: str | None = None) -> Backend:
         """One signature, behind the interface that a served model has too."""
@@ -157,7 +157,7 @@ class LoadedModel:
         return self.signatures[choose_signature(self.signatures, name, self.export_dir)]
 
     def _load_objects(self, session_error: ModelError) -> None:
-        """Loads the second way, once. If that fails too, the first failure is the one to show."""
+        """Falls back on `tf.saved_model.load`. If that fails too, raises the session's error."""
         with self._lock:
             if self._objects is None:
                 _log.debug("%s Trying tf.saved_model.load.", session_error)
@@ -226,7 +226,7 @@ def _check_known(
 
 
 def _part_dtypes(info: TensorInfo) -> list[Any]:
-    """The NumPy type of each array that an input takes; None where the signature does not say."""
+    """Returns the NumPy type of each array that an input takes, or None where it is undeclared."""
     if info.HasField("composite_tensor"):
         return [_part_dtypes(component)[0] for component in info.composite_tensor.components]
     numeric_or_text = info.dtype and tf.as_dtype(info.dtype).is_numpy_compatible

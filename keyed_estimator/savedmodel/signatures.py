@@ -26,7 +26,7 @@ def read_signatures(export_dir: str, tags: Sequence[str] | None = None) -> dict[
 
     Args:
         export_dir: The SavedModel's own folder, as `find_model` returns it.
-        tags: Of the MetaGraph. None means `serve`, else the only one.
+        tags: Tags of the MetaGraph to read. None means `serve`, else the only one.
     """
     saved_model = proto.read_saved_model(export_dir)
     return signatures_of(proto.choose_meta_graph(saved_model, tags, export_dir))
@@ -58,7 +58,7 @@ def from_signature_def(name: str, signature_def: SignatureDef) -> Signature:
 
 
 def fixed_batch_size(signature: Signature) -> int | None:
-    """The one number of rows that a signature takes, or None if an input leaves that open.
+    """Returns the one number of rows that a signature takes, or None if an input leaves that open.
 
     Keys do not count, since they take any number even where the model does not.
     """
@@ -69,7 +69,7 @@ def fixed_batch_size(signature: Signature) -> int | None:
 
 
 def tensor_names(info: TensorInfo) -> list[str]:
-    """The tensors behind an input or output, in the order of `Sparse`'s or `Ragged`'s fields."""
+    """Returns the tensors behind an input or output, in the order of `Sparse`'s or `Ragged`'s fields."""
     if info.HasField("coo_sparse"):
         parts = info.coo_sparse
         return [parts.indices_tensor_name, parts.values_tensor_name, parts.dense_shape_tensor_name]
@@ -79,7 +79,7 @@ def tensor_names(info: TensorInfo) -> list[str]:
 
 
 def all_tensor_names(infos: Mapping[str, TensorInfo]) -> list[str]:
-    """The tensors behind all of a signature's inputs, or all of its outputs."""
+    """Returns the tensors behind all of a signature's inputs, or all of its outputs."""
     return [tensor for name in sorted(infos) for tensor in tensor_names(infos[name])]
 
 

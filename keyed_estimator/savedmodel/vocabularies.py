@@ -27,9 +27,7 @@ def read_vocabularies(
         export_dir: The SavedModel's own folder, on a local disk.
         tags: Of the MetaGraph. None means `serve`, else the only one.
     """
-    dtypes = {
-        name: t.dtype for name, t in {**signature.inputs, **(signature.features or {})}.items()
-    }
+    dtypes = signature.input_dtypes
     if all("float" in dtype for name, dtype in dtypes.items() if name != signature.example_input):
         return {}
     meta_graph = proto.choose_meta_graph(proto.read_saved_model(export_dir), tags, export_dir)

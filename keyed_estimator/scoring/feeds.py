@@ -21,6 +21,7 @@ from keyed_estimator.scoring.inputs import unknown_features
 from keyed_estimator.scoring.mapping import ColumnMapping
 from keyed_estimator.scoring.records import parse_records
 from keyed_estimator.scoring.shapes import RowShapes, fit_rows, with_fillers
+from keyed_estimator.scoring.traits import group_rows
 
 # The levels of lists that are accepted where a signature does not say how many it takes.
 _MAX_RANK = 8
@@ -56,7 +57,7 @@ class Feeds:
 
     def groups(self) -> list[np.ndarray]:
         """Returns the good rows, in groups that can share a call without any padding."""
-        traits = [shapes.index for shapes in self._shapes.values() if len(shapes.shapes) > 1]
+        traits = [shapes.of_row for shapes in self._shapes.values() if len(shapes.shapes) > 1]
         alone = self._unparsed
         for name, column in self.inputs.items():
             tensor = self._signature.inputs[name]
@@ -217,15 +218,6 @@ class Feeds:
         """Returns the name by which a message points to an input's column."""
         sources = self._sources.get(name, ())
         return sources[0] if len(sources) == 1 and not sources[0].startswith("__") else name
-
-
-def group_rows(rows: np.ndarray, traits: list[np.ndarray]) -> list[np.ndarray]:
-    """Divides row positions into groups that are equal in each trait, keeping their order."""
-    if not traits or not rows.size:
-        return [rows] if rows.size else []
-    keys = np.stack([trait[rows] for trait in traits])
-    order = np.lexsort(keys)
-    return np.split(rows[order], np.flatnonzero(np.diff(keys[:, order]).any(axis=0)) + 1)
 
 
 def _holds_files(column: pa.Array) -> bool:

@@ -76,7 +76,8 @@ class InputColumns:
 
     def wanted(self) -> Wanted:
         """Returns the columns to read."""
-        dtypes, patterns = {}, {}
+        dtypes: dict[str, str] = {}
+        patterns: dict[str, str] = {}
         for name, model_input in self.inputs.items():
             for column in self._feed.get(name, (name,)):
                 is_pattern = name in self._feed and "*" in column
@@ -170,7 +171,7 @@ class InputColumns:
 
     def made_up_row(self) -> Rows:
         """Returns one row of ones, in the shapes that the model takes."""
-        columns = {}
+        columns: dict[str, pa.Array] = {}
         for name, model_input in self.inputs.items():
             shape = [size or 1 for size in model_input.shape or ()]
             value = np.full(shape, "1" if model_input.dtype == "string" else 1).tolist()

@@ -17,7 +17,7 @@ class RowShapes(NamedTuple):
     """The distinct shapes in which rows are fed, and the index of each row's shape."""
 
     shapes: list[tuple[int, ...]]
-    index: np.ndarray
+    of_row: np.ndarray
 
 
 def fit_rows(name: str, column: Nested, wanted: Shape | None, failures: Failures) -> RowShapes:

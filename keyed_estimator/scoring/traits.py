@@ -61,6 +61,15 @@ class RowTraits(Mapping[Trait, np.ndarray]):
         return bool((numbers != numbers[0]).any() and np.ptp(numbers[positions]))
 
 
+def group_rows(rows: np.ndarray, traits: list[np.ndarray]) -> list[np.ndarray]:
+    """Divides row positions into groups that are equal in each trait, keeping their order."""
+    if not traits or not rows.size:
+        return [rows] if rows.size else []
+    keys = np.stack([trait[rows] for trait in traits])
+    order = np.lexsort(keys)
+    return np.split(rows[order], np.flatnonzero(np.diff(keys[:, order]).any(axis=0)) + 1)
+
+
 def _longest_list(column: Nested, level: int) -> np.ndarray:
     lengths = np.diff(column.offsets[level])
     if level:
@@ -69,7 +78,7 @@ def _longest_list(column: Nested, level: int) -> np.ndarray:
 
 
 def _word_counts(column: Nested) -> np.ndarray:
-    values = column.values
+    values: pa.Array = column.values
     texts = values.dictionary if isinstance(values, pa.DictionaryArray) else values
     if b" " not in arrays.text_bytes(texts):
         return np.zeros(len(column), np.int8)

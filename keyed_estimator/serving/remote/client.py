@@ -33,6 +33,9 @@ class Client(InMemoryScoring):
     signature takes are sent. A failure that is not a row's fault raises `ServerError`.
     """
 
+    _connected: tuple[RemoteBackend, Scorer | None] | None
+    _lock: ForkSafeLock
+
     @takes_options(ScoringOptions, ConnectionOptions, without=["tags"])
     def __init__(
         self,
@@ -76,7 +79,7 @@ class Client(InMemoryScoring):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._connected: tuple[RemoteBackend, Scorer | None] | None = None
+        self._connected = None
         self._fresh_until, self._is_closed = 0.0, False
         self._warnings, self._lock = Warnings(), ForkSafeLock()
 
