@@ -159,7 +159,7 @@ class Ragged(NamedTuple):
 
 
 class Backend(Protocol):
-    """One signature of a model, in this process or on a server. Safe to call from several threads."""
+    """One signature of a model, in this process or on a server. Threads may share it."""
 
     @property
     def signature(self) -> Signature: ...

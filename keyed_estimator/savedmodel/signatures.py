@@ -69,7 +69,7 @@ def fixed_batch_size(signature: Signature) -> int | None:
 
 
 def tensor_names(info: TensorInfo) -> list[str]:
-    """Returns the tensors behind an input or output, in the order of `Sparse`'s or `Ragged`'s fields."""
+    """Returns the tensors of an input or output, ordered as `Sparse`'s or `Ragged`'s fields."""
     if info.HasField("coo_sparse"):
         parts = info.coo_sparse
         return [parts.indices_tensor_name, parts.values_tensor_name, parts.dense_shape_tensor_name]
