@@ -16,7 +16,7 @@ from keyed_estimator.core.errors import quoted
 from keyed_estimator.core.signature import Signature
 from keyed_estimator.serving.protocol import json_writer
 from keyed_estimator.serving.protocol.common import Refusal, Tolerate
-from keyed_estimator.serving.protocol.json_parser import is_base64, show
+from keyed_estimator.serving.protocol.json_parser import is_base64, show, to_bytes
 from keyed_estimator.serving.protocol.json_tensors import to_array, to_string
 
 Arrays = Mapping[str, np.ndarray]
@@ -51,7 +51,7 @@ def read_feeds(
         raise Refusal(str(refusal)) from None  # In this format, every fault is a 400.
 
 
-def write_predictions(outputs: Arrays) -> str:
+def write_predictions(outputs: Arrays) -> bytes:
     """Writes a Predict reply in the row format."""
     if len({array.shape[:1] for array in outputs.values()} - {()}) != 1 or any(
         array.ndim == 0 for array in outputs.values()
@@ -63,17 +63,8 @@ def write_predictions(outputs: Arrays) -> str:
         )
     if len(outputs) == 1:
         [(name, array)] = outputs.items()
-        return f'{{"predictions":{json_writer.write(array, name)}}}'
-    # Each row is a label and a value for each output. A row's first label also ends the row before.
-    count, stride = len(next(iter(outputs.values()))), 2 * len(outputs)
-    pieces = [""] * (count * stride)
-    for index, (name, array) in enumerate(outputs.items()):
-        pieces[2 * index :: stride] = [f"{',' if index else '},{'}{json.dumps(name)}:"] * count
-        pieces[2 * index + 1 :: stride] = json_writer.write_rows(array, name)
-    if not pieces:
-        return '{"predictions":[]}'
-    pieces[0] = '{"predictions":[' + pieces[0].removeprefix("},")
-    return "".join([*pieces, "}]}"])
+        return b'{"predictions":%s}\n' % to_bytes(json_writer.write(array, name))
+    return b'{"predictions":[%s]}\n' % json_writer.write_records(outputs)
 
 
 def write_outputs(outputs: Arrays) -> str:

@@ -2,14 +2,16 @@
 
 import base64
 import math
-from collections.abc import Iterator, Sequence
-from itertools import chain
+from collections.abc import Iterator, Mapping, Sequence
 from json.encoder import encode_basestring
 
 import numpy as np
 import orjson
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from keyed_estimator.serving.protocol.common import JSON_DTYPES, Refusal
+from keyed_estimator.serving.protocol.json_parser import to_bytes
 
 _NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 
@@ -39,18 +41,25 @@ def write(array: np.ndarray, name: str, *, valid_json: bool = False) -> str:
 
 def write_rows(array: np.ndarray, name: str, *, valid_json: bool = False) -> list[str]:
     """Writes each element of an array's first dimension. The arguments are those of `write`."""
-    if _is_many_numbers(array):
-        closing, opening = "]" * (array.ndim - 1), "[" * (array.ndim - 1)
-        blocks = (
-            block.replace(f"{closing},{opening}", f"{closing}\n{opening}").split("\n")
-            for block in _write_blocks(array)
-        )
-        return list(chain.from_iterable(blocks))
     texts = _write_values(array.ravel(), name, valid_json)
     for axis in range(array.ndim - 1, 0, -1):
         width, count = array.shape[axis], math.prod(array.shape[:axis])
         texts = [f"[{','.join(texts[i * width : (i + 1) * width])}]" for i in range(count)]
     return texts
+
+
+def write_records(columns: Mapping[str, np.ndarray]) -> bytes:
+    """Writes one object for each row of the columns, with commas between them."""
+    if not any(map(_is_many_numbers, columns.values())):
+        row = write_object([name.replace("%", "%%") for name in columns], ["%s"] * len(columns))
+        rows = zip(*(write_rows(array, name) for name, array in columns.items()), strict=True)
+        return to_bytes(",".join([row % values for values in rows]))
+    pieces = []
+    for name, array in columns.items():
+        label = f"{',' if pieces else '{'}{encode_basestring(name)}:"
+        pieces += [_large(label.encode()), _rows_in_arrow(array, name)]
+    records = pc.binary_join_element_wise(*pieces, _large(b"},"), _large(b""))
+    return records.buffers()[2][: records.total_values_length - 1].to_pybytes()
 
 
 def write_object(names: Sequence[str], texts: Sequence[str]) -> str:
@@ -61,6 +70,23 @@ def write_object(names: Sequence[str], texts: Sequence[str]) -> str:
 
 def _is_many_numbers(array: np.ndarray) -> bool:
     return array.size > _FEW_VALUES and array.dtype.name in JSON_DTYPES
+
+
+def _large(text: bytes) -> pa.Scalar:
+    return pa.scalar(text, pa.large_binary())
+
+
+def _rows_in_arrow(array: np.ndarray, name: str) -> pa.Array:
+    """Writes a column as one text, and divides it into rows without a Python object for each."""
+    if _is_many_numbers(array):
+        text, separator, stride = ",".join(_write_blocks(array)), ",", array.size // len(array)
+    else:  # JSON never holds a raw line end.
+        text, separator, stride = "\n".join(write_rows(array, name)), "\n", 1
+    data = np.frombuffer(bytearray(text, "utf-8", "surrogateescape"), np.uint8)
+    ends = np.flatnonzero(data == ord(separator))[stride - 1 :: stride]
+    data[ends] = ord(" ")
+    buffers = [None, pa.py_buffer(np.r_[0, ends, len(data)]), pa.py_buffer(data)]
+    return pa.Array.from_buffers(pa.large_binary(), len(array), buffers)
 
 
 def _write_blocks(array: np.ndarray) -> Iterator[str]:

@@ -44,12 +44,12 @@ def read_request(
 
 def write_reply(form: str, work: Work, outputs: Arrays) -> bytes:
     """Writes the reply to a request of that form."""
+    if form == "instances":
+        return json_messages.write_predictions(outputs)
     if form == "classify":
         text = json_messages.write_classifications(*inference.classifications(work, outputs))
     elif form == "regress":
         text = json_messages.write_regressions(inference.regressions(work, outputs))
-    elif form == "instances":
-        text = json_messages.write_predictions(outputs)
     else:
         text = json_messages.write_outputs(outputs)
     return json_parser.to_bytes(text + "\n")

@@ -69,8 +69,7 @@ def test_a_large_array_is_written_with_the_values_of_a_small_one(dtype, shape, m
         array[10:2000] = random.normal(size=1990)
     array = array.reshape(shape)
     monkeypatch.setattr(json_writer, "_BLOCK_VALUES", 1000)
-    whole, rows = json_writer.write(array, "v"), json_writer.write_rows(array, "v")
-    assert (whole, len(rows)) == (f"[{','.join(rows)}]", len(array))
+    whole = json_writer.write(array, "v")
     np.testing.assert_array_equal(json_tensors.to_array(json.loads(whole), dtype, "v"), array)
     monkeypatch.setattr(json_writer, "_FEW_VALUES", 10**6)
     expected = np.array(json.loads(json_writer.write(array, "v"))).ravel()
@@ -100,3 +99,17 @@ def test_a_large_body_is_parsed_as_a_small_one_is(first, first_value, second, se
         body.ljust(5000), large.append
     )
     assert small == large
+
+
+@pytest.mark.parametrize("shape", [(0,), (2, 3), (500,), (300, 2, 2)])
+def test_each_row_of_a_reply_has_its_own_values(shape, monkeypatch):
+    monkeypatch.setattr(json_writer, "_BLOCK_VALUES", 100)
+    keys = [f"%s],[\né{n}" for n in range(shape[0])]
+    outputs = {
+        "%d\n": np.array([key.encode() for key in keys], object),
+        "y%": np.arange(np.prod(shape), dtype=np.float32).reshape(shape),
+        "z": np.arange(shape[0]) % 3 == 0,
+    }
+    rows = zip(keys, outputs["y%"].tolist(), outputs["z"].tolist(), strict=True)
+    expected = [dict(zip(outputs, row, strict=True)) for row in rows]
+    assert json.loads(json_messages.write_predictions(outputs)) == {"predictions": expected}
