@@ -55,9 +55,8 @@ def targets(results: Results) -> Iterator[tuple[str, float, str, float]]:
     for workload, times_peer, times_bare in ("csv", 1.8, 0.9), ("parquet", 2.3, 1.5):
         ran = [peer for peer in PEERS if rate(workload, peer) > 0] or PEERS
         best = max(ran, key=lambda peer: rate(workload, peer))
-        yield against(
-            workload, best, times_peer, title=f"the fastest peer ({CONTENDERS[best].title})"
-        )
+        name = f" ({CONTENDERS[best].title})" if rate(workload, best) > 0 else ""
+        yield against(workload, best, times_peer, title=f"the fastest peer{name}")
         yield against(workload, "bare", times_bare, title="the bare call")
     yield against("keras", "script", 1.5, title="the script")
     title = f"{WORKLOADS['example'].title}, against the raw signature"
@@ -65,7 +64,7 @@ def targets(results: Results) -> Iterator[tuple[str, float, str, float]]:
     yield against("tfrecord", "tfx-bsl", 15)
     yield against("matrix", "bare", 0.95, title="the bare call")
     yield against("distinct", "no-optimize", 0.95, title="`--no-optimize`")
-    rows = (results.sizes("wide", "ours") or [0])[-1]
+    rows = (results.sizes("wide", "ours") or [WORKLOADS["wide"].rows["ours"]])[-1]
     yield f"2,000 features, {rows:,} rows: CPU s", median("wide", "ours", "cpu"), "<=", 20
     yield against("dicts", "run-inference", 1, ours="transform")
     speed_up = median("csv", "ours", "wall") / median("csv", "two-workers", "wall")

@@ -55,8 +55,8 @@ def find_encoding(data: bytes, given: str | None, warn: Warn) -> str | None:
 
 def _is_mostly_utf8(data: bytes) -> bool:
     """A few damaged bytes must fail their own rows, and not change how every other row is read."""
-    text = codecs.getincrementaldecoder("utf-8")("ignore").decode(data)
-    return len(data) - len(text.encode()) <= len(text) - len(text.encode("ascii", "ignore"))
+    text, size = codecs.utf_8_decode(data, "ignore", False)  # `data` may end inside a character.
+    return size - len(text.encode()) <= len(text) - len(text.encode("ascii", "ignore"))
 
 
 def _looks_western(data: bytes) -> bool:

@@ -16,6 +16,7 @@ from keyed_estimator.core.convert import convert
 from keyed_estimator.core.rows import SERIALIZED
 from keyed_estimator.core.warnings import ignore_warning
 from keyed_estimator.formats.detect import detect_format
+from keyed_estimator.formats.encoding import find_encoding
 from keyed_estimator.formats.files import reader as files
 from keyed_estimator.formats.jsonl.document import document_records
 from keyed_estimator.formats.layout import Extent
@@ -72,6 +73,15 @@ def test_number_that_arrow_reads_directly_is_what_its_text_gives(pieces):
 )
 def test_layout_takes_over_another_file_only_if_it_surely_fits(first, other, records):
     assert sniff(first).records_of(other) == records
+
+
+def test_head_that_ends_inside_its_only_accent_is_utf8():
+    assert find_encoding("id,x\ncafé".encode()[:-1], None, ignore_warning) == "utf-8"
+
+
+def test_invalid_bytes_in_a_number_fail_only_their_row():
+    rows = read(b"id,x\n\xc3\xa9\xc3\xa9,1\nb,\xff\n")
+    assert (list(rows.failures), rows.columns["x"].to_pylist()) == ([1], ["1", None])
 
 
 def test_tfrecord_frame_is_found_from_any_offset():
