@@ -45,9 +45,9 @@ install-wheel: $(BIN)/pip
 	$(BIN)/pip uninstall --quiet --yes keyed-estimator
 	$(INSTALL) "$$(echo dist/*.whl)$(EXTRA)"
 
-benchmark: $(VENV)/.tools .venv-tfx-bsl/.installed
-	$(INSTALL) matplotlib
-	$(BIN)/python benchmarks/batch_speed.py --tfx-python .venv-tfx-bsl/bin/python $(BENCHMARK_ARGS)
+benchmark: $(VENV)/.tools .venv-peers/.installed .venv-tfx-bsl/.installed
+	$(BIN)/python benchmarks/batch_speed.py --peers-python .venv-peers/bin/python \
+		--tfx-python .venv-tfx-bsl/bin/python $(BENCHMARK_ARGS)
 
 load-test: $(VENV)/.package
 	$(BIN)/python benchmarks/serving_load.py
@@ -79,6 +79,11 @@ $(VENV)/.integration: $(VENV)/.tools
 $(PROGRAMS)/.installed:
 	@command -v micromamba >/dev/null || { echo "Install micromamba, which fetches the servers from conda-forge."; exit 1; }
 	micromamba create --quiet --yes --prefix $(PROGRAMS) --channel conda-forge openjdk=17 postgresql seaweedfs
+	touch $@
+
+.venv-peers/.installed: constraints/peers.txt
+	python3.11 -m venv $(@D)
+	$(@D)/bin/pip install --quiet --constraint $< tensorflow daft "ray[data]" pyspark pandas polars pyarrow
 	touch $@
 
 .venv-tfx-bsl/.installed: constraints/tfx-bsl.txt

@@ -111,8 +111,8 @@ class _Scope:
             return given
         name, *rest = tensor.split(":")
         node, port = self.nodes[name], int(rest[-1]) if rest else 0
-        if name in self.results:
-            return Value(self.results[name][port] if rest and self.results[name] else node)
+        if self.results.get(name):
+            return Value(self.results[name][port])
         if len(rest) == 2:
             port += _first_port(node.definition, rest[0])
         return Value(node, port)

@@ -1,6 +1,7 @@
 """TensorFlow's two ways to load a SavedModel, behind one interface. Neither opens every export."""
 
 import contextlib
+import re
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
@@ -85,6 +86,10 @@ class SessionLoader:
         inputs = (signature_def.inputs.values() for signature_def in signature_defs.values())
         return max((sum(info.dtype == tf.string for info in infos) for infos in inputs), default=0)
 
+    def initialize(self, ops: Sequence[str], feeds: Mapping[str, str]) -> None:
+        """Runs ops that the export's own initialization leaves out."""
+        self._session.run(list(ops), dict(feeds))
+
     @contextlib.contextmanager
     def extending(self) -> Iterator[tf.Graph]:
         """Gives the session's graph, for ops to be added to it."""
@@ -135,7 +140,9 @@ class ObjectLoader:
                     **{n: _to_tensor(signature.inputs[n].layout, p) for n, p in feeds.items()}
                 )
             except (TypeError, ValueError) as error:  # Python checks shapes before the graph does.
-                raise GraphError(failures.short_message(error)) from error
+                message = failures.short_message(error)
+                is_rows_fault = not re.search("unexpected keyword|missing (a )?required", message)
+                raise (GraphError if is_rows_fault else ModelError)(message) from error
             return [
                 [part.numpy() for part in tf.nest.flatten(results[name], expand_composites=True)]
                 for name in outputs

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 
 from google.protobuf import message, text_format
-from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, SignatureDef
+from tensorflow.core.protobuf.meta_graph_pb2 import AssetFileDef, MetaGraphDef, SignatureDef
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from keyed_estimator import storage
@@ -12,7 +12,8 @@ from keyed_estimator.core.errors import ModelError, UsageError, quoted
 from keyed_estimator.savedmodel.locate import PROTO_FILES
 
 # Listed among the signatures, but meant for the loader.
-_LOADER_ENTRIES = ("__saved_model_init_op", "__saved_model_train_op")
+_INIT_SIGNATURE = "__saved_model_init_op"
+_LOADER_ENTRIES = (_INIT_SIGNATURE, "__saved_model_train_op")
 
 
 def read_saved_model(export_dir: str) -> SavedModel:
@@ -67,6 +68,30 @@ def choose_meta_graph(
 def tags_of(meta_graph: MetaGraphDef) -> tuple[str, ...]:
     """Returns the MetaGraph's tags, sorted."""
     return tuple(sorted(meta_graph.meta_info_def.tags))
+
+
+def asset_paths(meta_graph: MetaGraphDef, export_dir: str) -> dict[str, str]:
+    """Returns the path that a loader feeds to each tensor that stands for an asset file."""
+    stored = meta_graph.collection_def["saved_model_assets"].any_list.value
+    assets = [*meta_graph.asset_file_def, *(AssetFileDef.FromString(a.value) for a in stored)]
+    return {a.tensor_info.name: os.path.join(export_dir, "assets", a.filename) for a in assets}
+
+
+def init_ops(meta_graph: MetaGraphDef) -> list[str]:
+    """Returns the ops that a loader runs after it has restored the variables."""
+    if _INIT_SIGNATURE in meta_graph.signature_def:
+        return [info.name for info in meta_graph.signature_def[_INIT_SIGNATURE].outputs.values()]
+    collections = meta_graph.collection_def
+    return [
+        op
+        for name in ("saved_model_main_op", "legacy_init_op")
+        for op in collections[name].node_list.value
+    ]
+
+
+def table_initializers(meta_graph: MetaGraphDef) -> list[str]:
+    """Returns the ops that fill a TF1 graph's tables, whether or not a loader runs them."""
+    return list(meta_graph.collection_def["table_initializer"].node_list.value)
 
 
 def signature_defs(meta_graph: MetaGraphDef) -> dict[str, SignatureDef]:

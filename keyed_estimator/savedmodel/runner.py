@@ -31,6 +31,8 @@ from keyed_estimator.savedmodel.vocabularies import read_vocabularies
 
 _log = logging.getLogger(__name__)
 
+_processes_with_threads: set[int] = set()
+
 
 class LoadedModel:
     """A SavedModel in memory. Safe to call from several threads, in eager or in graph mode.
@@ -43,6 +45,8 @@ class LoadedModel:
         tags: Tags of the MetaGraph to load. None means `serve`, else the only one.
         threads: How many threads run its ops. 1 means the caller's, and None TensorFlow's default.
             TensorFlow keeps one pool for the work inside ops, sized by the first to use it.
+        fill_tables: Whether to fill the tables of an export that has no op to do so, as a TF1
+            tf.Transform graph has none. TensorFlow Serving does not.
 
     Attributes:
         signatures: Each signature's description, by name.
@@ -59,9 +63,13 @@ class LoadedModel:
         *,
         tags: Sequence[str] | None = None,
         threads: int | None = None,
+        fill_tables: bool = False,
     ) -> None:
         if threads is not None and threads < 1:
             raise UsageError(f"threads must be at least 1, or None, but is {threads!r}.")
+        _refuse_after_fork()
+        if threads != 1:
+            _processes_with_threads.add(os.getpid())
         self.export_dir = storage.local_copy(os.fspath(export_dir))
         meta_graph = proto.choose_meta_graph(
             proto.read_saved_model(self.export_dir), tags, self.export_dir
@@ -91,6 +99,12 @@ class LoadedModel:
         self._needs_object_loader: set[str] = set()
         try:
             self.session = SessionLoader(self.export_dir, self.tags, self.signature_defs, threads)
+            if (
+                fill_tables
+                and not proto.init_ops(meta_graph)
+                and (ops := proto.table_initializers(meta_graph))
+            ):
+                self.session.initialize(ops, proto.asset_paths(meta_graph, self.export_dir))
         except Exception as error:  # A loader raises errors of every kind.
             self._load_objects(failures.model_error(error, f"Cannot load {self.export_dir}"))
 
@@ -112,6 +126,7 @@ class LoadedModel:
             GraphError: The call failed, and one of its rows may be the cause.
             ModelError: The model cannot run, whatever the rows.
         """
+        _refuse_after_fork()
         if self._closed:
             raise ModelError(f"{self.export_dir} was closed. Load it again.")
         signature = self._signature(signature_name)
@@ -213,6 +228,15 @@ class _SignatureBackend:
 
     def run(self, feeds: Mapping[str, Any], outputs: Collection[str]) -> dict[str, np.ndarray]:
         return self.model.run(self.signature.name, feeds, outputs)
+
+
+def _refuse_after_fork() -> None:
+    """A fork copies TensorFlow's thread pools without their threads, so a call would never end."""
+    if _processes_with_threads - {os.getpid()}:
+        raise UsageError(
+            "TensorFlow cannot run in a process that was forked after a model was loaded. Start "
+            'processes with multiprocessing.get_context("spawn"), and pass them the Predictor.'
+        )
 
 
 def _check_known(

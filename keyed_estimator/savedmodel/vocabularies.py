@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 
-from tensorflow.core.protobuf.meta_graph_pb2 import AssetFileDef, MetaGraphDef
+from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 
 from keyed_estimator.core.columns import loose_name
 from keyed_estimator.core.signature import Signature
@@ -14,8 +14,6 @@ from keyed_estimator.graph.vocabularies import find_vocabularies
 from keyed_estimator.graph.walk import Graph, canonical
 from keyed_estimator.savedmodel import proto
 from keyed_estimator.savedmodel.signatures import all_tensor_names, tensor_names
-
-_INITIALIZERS = ("saved_model_main_op", "legacy_init_op", "table_initializer")
 
 
 def read_vocabularies(
@@ -61,17 +59,10 @@ class _Assets:
     """The graph that runs when a model is loaded, and the files that the loader feeds to it."""
 
     def __init__(self, export_dir: str, meta_graph: MetaGraphDef, graph: Graph) -> None:
-        collections = meta_graph.collection_def
-        stored = collections["saved_model_assets"].any_list.value
-        assets = [*meta_graph.asset_file_def, *(AssetFileDef.FromString(a.value) for a in stored)]
-        self._paths = {
-            canonical(asset.tensor_info.name): os.path.join(export_dir, "assets", asset.filename)
-            for asset in assets
-        }
-        ops = [op for name in _INITIALIZERS for op in collections[name].node_list.value]
-        if "__saved_model_init_op" in meta_graph.signature_def:
-            ops += all_tensor_names(meta_graph.signature_def["__saved_model_init_op"].outputs)
-        self.initializer = InlinedGraph(graph, [op for op in ops if op], self._paths)
+        paths = proto.asset_paths(meta_graph, export_dir)
+        self._paths = {canonical(tensor): path for tensor, path in paths.items()}
+        ops = proto.init_ops(meta_graph) or proto.table_initializers(meta_graph)
+        self.initializer = InlinedGraph(graph, filter(None, ops), self._paths)
         self._assigned: dict[Node, Value] = {
             node.inputs[0].node: node.inputs[1]
             for node in self.initializer.nodes

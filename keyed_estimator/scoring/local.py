@@ -62,7 +62,7 @@ def open_backend(
                     "Export each version to a folder of its own, and start again."
                 )
             tags = spec.options.tags or None
-            model = LoadedModel(spec.model, tags=tags, threads=threads)
+            model = LoadedModel(spec.model, tags=tags, threads=threads, fill_tables=True)
             _models[identity] = model
             _newest.append(model)
         return LocalBackend(model, identity, spec)

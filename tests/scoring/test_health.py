@@ -75,6 +75,25 @@ def test_vocabulary_in_an_asset_file(tmp_path):
     assert health == {"tags": {"missing": 1, "unknown": 2, "top_unknown": ["x"]}}
 
 
+def test_tables_of_a_tf1_transform_graph_are_filled_although_it_has_no_init_op(tmp_path):
+    def outputs(work):
+        initializer = tf.lookup.KeyValueTensorInitializer(["a", "b"], [5, 6])
+        return {"y": exports.v1.lookup.StaticHashTable(initializer, -1).lookup(work)}
+
+    export = exports.export_function(tmp_path / "m", outputs, work=(tf.string, [None]))
+    assert score(export, {"work": ["b", "z"]}).y == [6, -1]
+    assert vocabularies(export) == {"work": ["a", "b"]}
+
+
+def test_table_of_a_model_that_was_loaded_and_saved_again(lookup, tmp_path):
+    """A TFX export holds its transform graph in this way."""
+    module = tf.Module()
+    module.inner = tf.saved_model.load(str(lookup))
+    spec = tf.TensorSpec([None], tf.string)
+    exports.export_module(tmp_path, lambda job: module.inner.function(job), spec, module=module)
+    assert vocabularies(tmp_path) == {"job": ["Private", "Local-gov", "caf\u00e9"]}
+
+
 def test_keras_lookup_layers(tmp_path):
     layers, module = tf.keras.layers, tf.Module()
     module.text = layers.StringLookup(vocabulary=["Oslo", "Rome"], mask_token="")

@@ -1,7 +1,9 @@
 """`score`, `schema` and pickling: what an engine needs of a `Predictor` or a `Client`."""
 
+import os
 import pickle
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -131,6 +133,18 @@ def test_copies_load_the_model_once_and_closing_one_leaves_the_others(
     assert len(loads) == 1
     with pytest.raises(ModelError, match="was closed"):
         first.predict({"x": 1})
+
+
+def test_forked_process_gets_an_error_and_does_not_hang(predictor):
+    if not (child := os.fork()):
+        signal.alarm(20)
+        try:
+            predictor.score(TABLE)
+        except UsageError as error:
+            os._exit(0 if "spawn" in str(error) else 1)
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_copy_refuses_an_export_that_was_replaced(doubler, vector_model, tmp_path):
