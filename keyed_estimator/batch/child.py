@@ -12,7 +12,7 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Sequence
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from pkgutil import resolve_name
 from typing import Any
 
@@ -42,17 +42,19 @@ def main(service: str, preload: Sequence[str], descriptors: Sequence[int], scrat
         with contextlib.suppress(Exception):  # A worker meets the error again, and reports it.
             resolve_name(name)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    parent_gone, parent_alive = os.pipe()  # Nothing is written to it, and it closes with us.
     gc.freeze()  # The collector would otherwise write to, and so copy, the pages that they share.
     status_pipes: dict[int, int] = {}
     for first in range(0, len(descriptors), 3):
         requests, replies, exit_status = descriptors[first : first + 3]
         if (pid := os.fork()) == 0:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            os.close(parent_alive)
             for descriptor in (exit_status, *status_pipes.values(), *descriptors[first + 3 :]):
                 os.close(descriptor)
-            _serve(
-                service, Connection(requests, writable=False), Connection(replies, readable=False)
-            )
+            pipes = Connection(requests, writable=False), Connection(replies, readable=False)
+            _serve(service, *pipes, parent_gone)
         os.close(requests)
         os.close(replies)
         status_pipes[pid] = exit_status
@@ -63,12 +65,12 @@ def main(service: str, preload: Sequence[str], descriptors: Sequence[int], scrat
     os._exit(0)
 
 
-def _serve(service: str, requests: Connection, replies: Connection) -> None:
+def _serve(service: str, requests: Connection, replies: Connection, parent_gone: int) -> None:
     """Runs in a worker, and never returns."""
     global _replies
     _replies = replies
     inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(requests, inbox), daemon=True).start()
+    threading.Thread(target=_listen, args=(requests, parent_gone, inbox), daemon=True).start()
     logger = logging.getLogger("keyed_estimator")
     logger.addHandler(_LogForwarder(logging.WARNING))
     logger.propagate = False
@@ -89,10 +91,10 @@ def _serve(service: str, requests: Connection, replies: Connection) -> None:
         os._exit(1)
 
 
-def _listen(requests: Connection, inbox: queue.SimpleQueue[bytes]) -> None:
-    """Reads the launcher's requests, and ends the worker once the launcher is gone."""
+def _listen(requests: Connection, parent_gone: int, inbox: queue.SimpleQueue[bytes]) -> None:
+    """Reads the launcher's requests, and ends the worker once the launcher or its parent is gone."""
     with contextlib.suppress(EOFError, OSError):
-        while True:
+        while parent_gone not in wait([requests, parent_gone]):
             inbox.put(requests.recv_bytes())
     os._exit(1)
 

@@ -37,10 +37,12 @@ _THREADED_MODULES = {
 class WorkerProcess:
     """The launcher's end of one worker. Only one thread may use it at a time."""
 
-    def __init__(self, requests: int, replies: int, exit_status: int, logged: set[str]) -> None:
+    def __init__(
+        self, requests: int, replies: int, exit_status: int, group: "ProcessGroup"
+    ) -> None:
         self._requests = Connection(requests, readable=False)
         self._replies = Connection(replies, writable=False)
-        self._exit_status, self._logged = exit_status, logged
+        self._exit_status, self._group = exit_status, group
 
     def call(self, doing: str, method: str, *args: Any, on_event: Any = None) -> Any:
         """Calls a method of the worker's service, and returns its result or raises its error.
@@ -61,7 +63,7 @@ class WorkerProcess:
             if kind == "error":
                 raise content
             if kind == "log":
-                self._log_once(*content)
+                self._group.log_once(*content)
             elif on_event:
                 on_event(*content)
 
@@ -70,14 +72,9 @@ class WorkerProcess:
         self._replies.close()
         os.close(self._exit_status)
 
-    def _log_once(self, logger: str, level: int, message: str) -> None:
-        """Every worker loads the same model, so they all have the same things to say."""
-        if message not in self._logged:
-            self._logged.add(message)
-            logging.getLogger(logger).log(level, "%s", message)
-
     def _describe_death(self, doing: str) -> str:
-        code = int(os.read(self._exit_status, 16) or -signal.SIGKILL)
+        # With no status, it was the workers' parent that died, as when TensorFlow cannot load.
+        code = int(os.read(self._exit_status, 16) or self._group.kill())
         how = f"exited with status {code}"
         if code < 0:
             name = next((each.name for each in signal.Signals if each == -code), "unknown")
@@ -99,10 +96,11 @@ class ProcessGroup:
     def __init__(self, size: int, service: str, preload: Sequence[str]) -> None:
         # A killed worker cannot remove its own temporary files, such as a downloaded model.
         self._scratch = tempfile.TemporaryDirectory(prefix="keyed-estimator-")
-        self.workers, theirs, logged = [], [], set[str]()
+        self.workers, theirs = [], []
+        self._logged: set[str] = set()
         for _ in range(size):
             requests, replies, exit_status = os.pipe(), os.pipe(), os.pipe()
-            self.workers.append(WorkerProcess(requests[1], replies[0], exit_status[0], logged))
+            self.workers.append(WorkerProcess(requests[1], replies[0], exit_status[0], self))
             theirs += [requests[0], replies[1], exit_status[1]]
         arguments = service, preload, theirs, self._scratch.name
         # Each way starts a new session: Ctrl-C is for the launcher, which then ends the workers.
@@ -117,24 +115,36 @@ class ProcessGroup:
             self._pid = self._spawned.pid
         for descriptor in theirs:
             os.close(descriptor)
-        self._killing, self._has_ended = threading.Lock(), False
+        self._killing = threading.Lock()
+        self._exit_code: int | None = None
 
-    def kill(self) -> None:
-        """Ends every worker at once. That is safe, since a part appears whole or not at all."""
+    def log_once(self, logger: str, level: int, message: str) -> None:
+        """Logs a worker's message. They all load the same model, so they repeat each other."""
+        if message not in self._logged:
+            self._logged.add(message)
+            logging.getLogger(logger).log(level, "%s", message)
+
+    def kill(self) -> int:
+        """Ends every worker at once, and returns their parent's exit code.
+
+        That is safe, since a part appears whole or not at all.
+        """
         # Their parent outlasts SIGTERM and waits for them, so `time` counts their CPU and memory.
         deadline = time.monotonic() + _EXIT_SECONDS
         with self._killing:
-            while not self._has_ended:
+            while self._exit_code is None:
                 blow = signal.SIGTERM if time.monotonic() < deadline else signal.SIGKILL
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(self._pid, blow)
                 time.sleep(0.005)
-                self._has_ended = self._poll()
+                self._exit_code = self._poll()
+            return self._exit_code
 
-    def _poll(self) -> bool:
+    def _poll(self) -> int | None:
         if self._spawned:
-            return self._spawned.poll() is not None
-        return os.waitpid(self._pid, os.WNOHANG)[0] != 0
+            return self._spawned.poll()
+        pid, status = os.waitpid(self._pid, os.WNOHANG)
+        return os.waitstatus_to_exitcode(status) if pid else None
 
     def close(self) -> None:
         """Ends the workers and closes the pipes. No call may be under way."""
@@ -154,6 +164,7 @@ def _can_fork() -> bool:
 
 
 def _fork(arguments: tuple[Any, ...], workers: Sequence[WorkerProcess]) -> int:
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it is ignored, no child can be waited for.
     if pid := os.fork():
         return pid
     try:

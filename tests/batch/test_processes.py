@@ -68,6 +68,17 @@ def test_a_workers_error_and_its_exit_status_reach_the_launcher():
     group.close()
 
 
+def test_workers_end_with_their_parent_and_its_signal_is_reported():
+    before = psutil.Process().children()
+    group = ProcessGroup(1, "threading:Event", ())
+    group.workers[0].call("started", "is_set")
+    (parent,) = set(psutil.Process().children()) - set(before)
+    parent.send_signal(signal.SIGILL)
+    with pytest.raises(JobError, match="SIGILL"):
+        group.workers[0].call("waited", "wait", 30)
+    group.close()
+
+
 POOLS = {
     "ours": """
 from keyed_estimator.batch.processes import ProcessGroup
