@@ -10,6 +10,7 @@ NONE = np.zeros(0, np.int64)
 
 # How many values are examined to judge whether a column has enough repeats for a dictionary.
 _SAMPLE = 2048
+_SMALL_DICTIONARY_BYTES = 2048
 _TEXT_IDS = {t.id for t in (pa.string(), pa.large_string(), pa.string_view())}
 _BYTES_IDS = {t.id for t in (pa.binary(), pa.large_binary(), pa.binary_view(), pa.binary(1))}
 _LIST_IDS = {t.id for t in (pa.list_(pa.null()), pa.large_list(pa.null()), pa.list_(pa.null(), 1))}
@@ -53,6 +54,25 @@ def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
 def decoded(values: pa.Array) -> pa.Array:
     """Returns a dictionary array's values in full, and any other array unchanged."""
     return values.dictionary_decode() if isinstance(values, pa.DictionaryArray) else values
+
+
+def text_lengths(values: pa.Array) -> np.ndarray:
+    """Returns the bytes in each value of a text array, without decoding a dictionary."""
+    if isinstance(values, pa.DictionaryArray):
+        return pc.binary_length(values.dictionary).take(values.indices).fill_null(0).to_numpy()
+    return np.diff(text_offsets(values))
+
+
+def decoded_size(column: pa.Array) -> int:
+    """Returns about how many bytes a column takes once any dictionary of text is decoded."""
+    if not isinstance(column, pa.DictionaryArray) or column.type.value_type not in (
+        pa.string(),
+        pa.binary(),
+    ):
+        return column.nbytes
+    if column.dictionary.get_total_buffer_size() < _SMALL_DICTIONARY_BYTES:
+        return column.nbytes
+    return column.nbytes + int(text_lengths(column).sum())
 
 
 def mask(flags: pa.Array) -> np.ndarray:

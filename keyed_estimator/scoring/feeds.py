@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from keyed_estimator.core import arrays
 from keyed_estimator.core.convert import convert
@@ -256,10 +255,7 @@ def _rows_with_long_text(column: Nested) -> np.ndarray | None:
         return None
     limit = max(_LONG_TEXT_BYTES, _MAX_PADDED_BYTES // len(column))
     texts = values.dictionary if isinstance(values, pa.DictionaryArray) else values
-    if (
-        texts.get_total_buffer_size() <= limit
-        or np.diff(arrays.text_offsets(texts)).max(initial=0) <= limit
-    ):
+    if texts.get_total_buffer_size() <= limit or arrays.text_lengths(texts).max(initial=0) <= limit:
         return None
-    long = np.flatnonzero(pc.binary_length(arrays.decoded(values)).to_numpy() > limit)
+    long = np.flatnonzero(arrays.text_lengths(values) > limit)
     return np.isin(np.arange(len(column)), arrays.owners(column.row_offsets(), long))

@@ -102,7 +102,7 @@ class Scorer:
             ModelError: The model's results cannot be matched to the rows.
         """
         start = 0
-        row_bytes = sum(column.nbytes for column in rows.columns.values()) / max(rows.size, 1)
+        row_bytes = sum(map(arrays.decoded_size, rows.columns.values())) / max(rows.size, 1)
         row_bytes += sum(image.row_bytes for image in self.mapping.images.values())
         while start < rows.size:
             stop = start + self._sizer.next(rows.size - start, row_bytes)

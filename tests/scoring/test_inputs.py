@@ -252,6 +252,15 @@ def test_export_with_an_empty_tag_set(tmp_path):
     assert predict(tmp_path / "m", {"x": 2}) == {"y": 4}
 
 
+def test_long_text_in_a_dictionary_limits_the_batch_as_if_it_were_repeated(model):
+    def outputs(text):
+        return {"bytes": tf.fill(tf.shape(text), tf.reduce_sum(tf.strings.length(text)))}
+
+    texts = pa.DictionaryArray.from_arrays([0] * 900, ["x" * 100_000])
+    result = score(model(outputs, text=(tf.string, [None])), {"text": texts}, skip_row_check=True)
+    assert 1 << 20 < max(result.bytes) <= 16 << 20
+
+
 def test_long_text_is_scored_apart_so_that_no_row_is_padded_to_it(model):
     def outputs(text):
         codes = tf.strings.unicode_decode(text, "UTF-8").to_tensor()
