@@ -92,7 +92,7 @@ def _serve(service: str, requests: Connection, replies: Connection, parent_gone:
 
 
 def _listen(requests: Connection, parent_gone: int, inbox: queue.SimpleQueue[bytes]) -> None:
-    """Reads the launcher's requests, and ends the worker once the launcher or its parent is gone."""
+    """Reads requests, and ends the worker once the launcher or its parent is gone."""
     with contextlib.suppress(EOFError, OSError):
         while parent_gone not in wait([requests, parent_gone]):
             inbox.put(requests.recv_bytes())
