@@ -54,7 +54,7 @@ def write_records(columns: Mapping[str, np.ndarray]) -> bytes:
         row = write_object([name.replace("%", "%%") for name in columns], ["%s"] * len(columns))
         rows = zip(*(write_rows(array, name) for name, array in columns.items()), strict=True)
         return to_bytes(",".join([row % values for values in rows]))
-    pieces = []
+    pieces: list[pa.Scalar | pa.Array] = []
     for name, array in columns.items():
         label = f"{',' if pieces else '{'}{encode_basestring(name)}:"
         pieces += [_large(label.encode()), _rows_in_arrow(array, name)]
