@@ -17,7 +17,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from keyed_estimator.core.errors import JobError, KeyedEstimatorError
-from keyed_estimator.core.process import spare_the_collector
+from keyed_estimator.core.process import reduce_garbage_collection, reuse_freed_memory
 
 _replies: Connection | None = None
 _replying = threading.Lock()
@@ -34,7 +34,8 @@ def main(service: str, preload: Sequence[str], descriptors: Sequence[int], scrat
     Args:
         descriptors: For each worker, the pipes for its requests, replies and exit status.
     """
-    spare_the_collector()
+    reduce_garbage_collection()
+    reuse_freed_memory()
     os.dup2(2, 1)  # A model may print, and the launcher's stdout is for results.
     tempfile.tempdir = scratch
     # On other systems, it is not safe to fork once the system's own libraries are loaded.

@@ -71,7 +71,10 @@ def find_inputs(
         if not matches.is_one_file:
             files = _without_side_files(files, given, as_files)
         if not files and not (matches.is_one_file and live):
-            raise UsageError(f"The input {given!r} matches no file that holds current rows.")
+            raise UsageError(
+                f"The input {given!r} matches no file. Check the path. Files whose names start "
+                "with '_' or '.', and those that a Delta table has replaced, do not count."
+            )
         usable = {key: file for file in files if (key := resolve(file.path)) not in excluded}
         if files and not usable:
             raise UsageError(

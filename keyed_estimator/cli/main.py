@@ -10,7 +10,7 @@ from importlib import import_module
 
 from keyed_estimator.cli import logs
 from keyed_estimator.core.errors import KeyedEstimatorError, TooManyBadRowsError, UsageError
-from keyed_estimator.core.process import spare_the_collector
+from keyed_estimator.core.process import reduce_garbage_collection, reuse_freed_memory
 
 _log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ def build_parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command and returns its exit code. None means that of this process."""
     if argv is None:
-        spare_the_collector()
+        reduce_garbage_collection()
     words = list(sys.argv[1:] if argv is None else argv)
     words = _with_negative_values_joined(words)
     beam_options: list[str] = []
@@ -58,6 +58,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         cut = words.index("--")
         words, beam_options = words[:cut], words[cut + 1 :]
     args = build_parser().parse_args(words, argparse.Namespace(beam_options=beam_options))
+    if argv is None and args.command == "predict":
+        reuse_freed_memory()  # Before Arrow is imported, since the workers are forked after that.
     with logs.configured(verbose=args.verbose, log_format=args.log_format):
         try:
             return args.run(args)

@@ -4,7 +4,6 @@ import logging
 import os
 import threading
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,6 @@ from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef, TensorInfo
 from keyed_estimator import storage
 from keyed_estimator.core.errors import GraphError, ModelError, UsageError, quoted
 from keyed_estimator.core.signature import (
-    Backend,
     Examples,
     Ragged,
     Signature,
@@ -157,10 +155,6 @@ class LoadedModel:
         """Whether a session loaded the export, and has not failed to run the named signature."""
         return self.session is not None and signature_name not in self._needs_object_loader
 
-    def backend(self, signature_name: str | None = None) -> Backend:
-        """One signature, behind the interface that a served model has too."""
-        return _SignatureBackend(self, self._signature(signature_name))
-
     def close(self) -> None:
         """Frees the model. No call may be under way."""
         with self._lock:
@@ -219,15 +213,6 @@ class LoadedModel:
             name: _from_parts(signature.outputs[name].layout, parts)
             for name, parts in zip(outputs, results, strict=True)
         }
-
-
-@dataclass(frozen=True)
-class _SignatureBackend:
-    model: LoadedModel
-    signature: Signature
-
-    def run(self, feeds: Mapping[str, Any], outputs: Collection[str]) -> dict[str, np.ndarray]:
-        return self.model.run(self.signature.name, feeds, outputs)
 
 
 def _refuse_after_fork() -> None:
