@@ -24,6 +24,8 @@ Parts = Sequence[np.ndarray | Text]
 # The tensors that a call feeds, fetches and connects, as `session_callable` takes them.
 _Route = tuple[tuple[str, ...], tuple[str, ...], tuple[tuple[str, str], ...]]
 
+_LARGE_GRAPH_NODES = 10_000
+
 
 class Loader(Protocol):
     """A loaded model. `run` may be called from several threads, and raises TensorFlow's errors."""
@@ -44,13 +46,16 @@ class SessionLoader:
         tags: Sequence[str],
         signature_defs: Mapping[str, SignatureDef],
         threads: int | None,
+        nodes: int,
     ) -> None:
         self._export_dir = export_dir
         self._inputs = {name: _tensors(s.inputs) for name, s in signature_defs.items()}
         self._outputs = {name: _tensors(s.outputs) for name, s in signature_defs.items()}
         self._callables: dict[_Route, Callable[..., list[Any]]] = {}
         self._lock = threading.Lock()
-        self._session = tf.compat.v1.Session(graph=tf.Graph(), config=_session_config(threads))
+        self._session = tf.compat.v1.Session(
+            graph=tf.Graph(), config=_session_config(threads, nodes)
+        )
         try:
             with self._session.graph.as_default(), _tf_compat.no_deprecation_warnings():
                 # Before the model, so that the session takes in the graph only once.
@@ -156,8 +161,11 @@ def _tensors(infos: Mapping[str, Any]) -> dict[str, list[str]]:
     return {name: [canonical(t) for t in tensor_names(info)] for name, info in infos.items()}
 
 
-def _session_config(threads: int | None) -> tf.compat.v1.ConfigProto:
+def _session_config(threads: int | None, nodes: int) -> tf.compat.v1.ConfigProto:
     config = tf.compat.v1.ConfigProto(allow_soft_placement=True)
+    if nodes > _LARGE_GRAPH_NODES:  # A second round of optimization would take seconds.
+        rewriting = config.graph_options.rewrite_options
+        rewriting.meta_optimizer_iterations = rewriting.ONE
     if threads is not None:
         config.intra_op_parallelism_threads = threads
         # A negative count runs ops in the caller's thread, which saves two hand-overs a call.

@@ -96,7 +96,13 @@ class LoadedModel:
         self._objects: Loader | None = None
         self._needs_object_loader: set[str] = set()
         try:
-            self.session = SessionLoader(self.export_dir, self.tags, self.signature_defs, threads)
+            self.session = SessionLoader(
+                self.export_dir,
+                self.tags,
+                self.signature_defs,
+                threads,
+                len(meta_graph.graph_def.node),
+            )
             if (
                 fill_tables
                 and not proto.init_ops(meta_graph)

@@ -252,7 +252,7 @@ def test_every_graph_that_serves_is_keyed(tag_sets, tags, keyed, tmp_path):
     copy = add_keys(original, tmp_path / "out", "id", tags=tags)
     for graph_tags, expected in zip(tag_sets, keyed, strict=True):
         model = LoadedModel(copy, tags=graph_tags)
-        got = model.run(None, models.feeds_for(model.backend().signature, **ROWS, id=IDS))
+        got = model.run(None, models.feeds_for(model.signatures["serving_default"], **ROWS, id=IDS))
         assert ("id" in got) == expected
 
 

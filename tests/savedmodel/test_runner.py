@@ -19,9 +19,9 @@ from tests.savedmodel.models import WORDS, X, text, v1
 
 @pytest.mark.parametrize("threads", [None, 1, 2])
 def test_calls_from_several_threads_each_get_their_own_result(threads, doubler):
-    backend = LoadedModel(doubler, threads=threads).backend()
+    model = LoadedModel(doubler, threads=threads)
     with ThreadPoolExecutor(4) as pool:
-        got = pool.map(lambda x: backend.run({"x": np.array([x])}, ["y"])["y"][0], range(200))
+        got = pool.map(lambda x: model.run(None, {"x": np.array([x])}, ["y"])["y"][0], range(200))
     assert list(got) == list(range(0, 400, 2))
 
 
@@ -119,7 +119,9 @@ def test_a_keras_model_written_with_saved_model_save_runs(tmp_path):
     keras_model = models.keras_model()
     tf.saved_model.save(keras_model, str(tmp_path))
     model = LoadedModel(tmp_path)
-    (scores,) = model.run(None, dict.fromkeys(model.backend().signature.inputs, X)).values()
+    (scores,) = model.run(
+        None, dict.fromkeys(model.signatures["serving_default"].inputs, X)
+    ).values()
     assert_allclose(scores, keras_model(X), rtol=1e-5)
 
 
@@ -154,7 +156,7 @@ def test_missing_weights_are_named(source, tmp_path):
 def test_wrong_names_are_errors_that_list_the_right_ones(tmp_path):
     model = LoadedModel(models.v1_raw(tmp_path / "m", ["first", "second"]))
     with pytest.raises(UsageError, match="no signature 'third'; it has 'first', 'second'"):
-        model.backend("third")
+        model.run("third", {})
     with pytest.raises(UsageError, match="no input 'z'; it has 'word', 'x'"):
         model.run("first", {"z": X})
     with pytest.raises(UsageError, match="no output 'z'; it has 'index', 'scores'"):
