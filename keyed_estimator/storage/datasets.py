@@ -105,7 +105,7 @@ def _delta_files(root: str) -> dict[str, Partition]:
     except ImportError as error:
         raise UsageError(
             f"{root} is a Delta table, and reading its log needs the deltalake package. "
-            'Install it: pip install "keyed-estimator[delta]".'
+            "Install it: pip install deltalake."
         ) from error
     import pyarrow as pa
 
