@@ -5,7 +5,9 @@ import math
 _FIRST_ROWS, _MAX_ROWS = 128, 32768
 _MAX_SECONDS, _MAX_BYTES = 1.0, 16 << 20
 _MAX_GROWTH = 8
-# A batch may take this many times its fixed cost, even if that is over `_MAX_SECONDS`.
+# Beyond this many rows, a slow model gains nothing, and its activations outgrow the CPU's caches.
+_ENOUGH_ROWS, _MAX_SECONDS_BEYOND = 2048, 0.15
+# A batch may take this many times its fixed cost, whatever the limits above say.
 _MIN_COST_RATIO = 5
 
 
@@ -52,4 +54,6 @@ class BatchSizer:
         (few, short), (many, long) = sorted([previous, (rows, seconds)])
         if many >= 1.2 * few and not math.isnan(previous[1]):
             self._fixed_seconds = min(short - few * (long - short) / (many - few), short, long)
-        return max(_MAX_SECONDS, _MIN_COST_RATIO * self._fixed_seconds) / max(seconds, 1e-9)
+        seconds = max(seconds, 1e-9)
+        room = min(_MAX_SECONDS / seconds, max(_MAX_SECONDS_BEYOND / seconds, _ENOUGH_ROWS / rows))
+        return max(room, _MIN_COST_RATIO * self._fixed_seconds / seconds)

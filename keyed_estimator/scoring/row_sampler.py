@@ -20,6 +20,7 @@ class RowSampler:
 
     def __init__(self) -> None:
         self._checks: Counter[Trait | None] = Counter()
+        self._longest: dict[Trait, float] = {}
         self._credit, self._seconds = _FIRST_CREDIT, 0.0
         self._random = np.random.default_rng(0)
 
@@ -30,7 +31,7 @@ class RowSampler:
             chosen |= {0, count - 1}
             self._checks[None] += 1
         for trait in sorted(traits, key=lambda trait: trait.kind == "values"):
-            if self._checks[trait] >= _CHECKS_PER_TRAIT or not traits.varies(trait, positions):
+            if not (self._is_due(traits, trait, positions) and traits.varies(trait, positions)):
                 continue
             numbers = traits[trait][positions]
             if trait.kind != "values" or len({numbers[index] for index in chosen}) < 2:
@@ -39,6 +40,7 @@ class RowSampler:
                     continue
                 chosen = with_pair
             self._checks[trait] += 1
+            self._longest[trait] = max(self._longest.get(trait, 0), numbers.max())
         self._credit += _EARNED_SHARE * (1 + count / _ROWS_PER_CALL)
         if self._credit >= _MIN_CREDIT:
             extra = min(count, int(self._credit) - 1, _MAX_ROWS_PER_CHECK)
@@ -53,6 +55,12 @@ class RowSampler:
     def start_again(self) -> None:
         """Forgets which traits were covered, because calls are now put together differently."""
         self._checks.clear()
+
+    def _is_due(self, traits: RowTraits, trait: Trait, positions: np.ndarray) -> bool:
+        """Padding may change nothing until a list is longer than any that was checked before."""
+        if self._checks[trait] < _CHECKS_PER_TRAIT:
+            return True
+        return trait.kind != "values" and traits[trait][positions].max() > self._longest[trait]
 
     def _shorter_row(self, lengths: np.ndarray) -> int:
         """Padding changes the shorter rows, but may leave an empty one with the same result."""

@@ -52,7 +52,13 @@ def test_missing_column_lists_those_present(predictor):
 
 @pytest.mark.parametrize(
     ("seconds_a_row", "row_bytes", "output_bytes", "settled"),
-    [(1e-6, 100, 10, 32768), (0.1, 100, 10, 10), (1e-6, 1 << 20, 10, 16), (1e-6, 100, 1 << 18, 64)],
+    [
+        (1e-6, 100, 10, 32768),
+        (0.1, 100, 10, 10),
+        (2**-13, 100, 10, 2048),
+        (1e-6, 1 << 20, 10, 16),
+        (1e-6, 100, 1 << 18, 64),
+    ],
 )
 def test_batch_size_adapts_to_speed_and_size(seconds_a_row, row_bytes, output_bytes, settled):
     sizer = BatchSizer(None)

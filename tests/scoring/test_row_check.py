@@ -123,6 +123,21 @@ def test_padding_that_starts_after_50000_rows_of_one_length(
     assert jobs.manifest(tmp_path / "out")["row_check"]["result"] == "padded"
 
 
+def test_one_long_list_after_many_short_ones_is_checked(tmp_path):
+    """Padding to one value changes nothing here, and padding to two does."""
+
+    def outputs(features):
+        return {
+            "y": tf.reduce_sum(tf.sparse.to_dense(features["v"], 1.0)[:, 1:], 1) + features["x"]
+        }
+
+    features = {"v": tf.io.VarLenFeature(tf.float32), "x": tf.io.FixedLenFeature([], tf.float32)}
+    export = exports.example_model(tmp_path / "m", features, outputs)
+    lists = [[5.0], []] * 2000 + [[5.0, 6.0], [5.0]]
+    with pytest.raises(ModelError, match="--batch-size 1"):
+        score(export, {"v": lists, "x": range(len(lists))}, batch_size=500)
+
+
 @pytest.mark.parametrize("batch_size", [None, 500])
 def test_mixing_that_starts_after_50000_identical_rows(model, batch_size):
     export = model(lambda x: {"y": x[::-1]}, x=FLOATS)

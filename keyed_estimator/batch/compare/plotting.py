@@ -28,7 +28,7 @@ def check(path: str | os.PathLike[str]) -> None:
     try:
         import matplotlib  # noqa: F401
     except ImportError:
-        raise UsageError('--plot needs matplotlib: pip install matplotlib.') from None
+        raise UsageError("--plot needs matplotlib: pip install matplotlib.") from None
 
 
 def draw(
