@@ -20,18 +20,28 @@ def parse_records(
     """
     from keyed_estimator.graph.examples import parse_examples
 
-    def refused(positions: np.ndarray) -> list[int]:
-        if not positions.size or parse_examples(serialized.take(positions), features) is not None:
-            return []
-        if len(positions) == 1:
-            return positions.tolist()
-        return [row for half in np.array_split(positions, 2) for row in refused(half)]
-
     unparsed = np.zeros(rows.size, bool)
     if parsed := rows.features or parse_examples(serialized, features):
         return dict(parsed), unparsed
-    unparsed[[*rows.failures, *refused(rows.failures.others(rows.size))]] = True
+    unparsed[[*rows.failures, *_refused(serialized, rows.failures.others(rows.size), features)]] = (
+        True
+    )
     if unparsed.all():
         return {}, unparsed
     stand_ins = np.where(unparsed, unparsed.argmin(), np.arange(rows.size))
     return parse_examples(serialized.take(stand_ins), features) or {}, unparsed
+
+
+def _refused(
+    records: pa.Array, positions: np.ndarray, features: Mapping[str, Feature]
+) -> list[int]:
+    """Returns the positions of the records that the parser refuses, found by halving."""
+    from keyed_estimator.graph.examples import parse_examples
+
+    if not positions.size or parse_examples(records.take(positions), features) is not None:
+        return []
+    if len(positions) == 1:
+        return positions.tolist()
+    return [
+        row for half in np.array_split(positions, 2) for row in _refused(records, half, features)
+    ]

@@ -10,9 +10,9 @@ from keyed_estimator.scoring.traits import RowTraits, Trait
 _CHECKS_PER_TRAIT = 3
 _MAX_ROWS_FOR_TRAITS, _MAX_ROWS_PER_CHECK = 6, 16
 # Other checks are paid for with credit, counted in calls. The first credit lets every row of a
-# small input be checked. After that a call earns 2% of its cost, with 1,000 rows counted as a call.
+# small input be checked. After that a call earns 2% of its cost, with 4,000 rows counted as a call.
 _FIRST_CREDIT, _FIRST_SECONDS = 80.0, 0.12
-_EARNED_SHARE, _ROWS_PER_CALL, _MIN_CREDIT = 0.02, 1000, 3
+_EARNED_SHARE, _ROWS_PER_CALL, _MIN_CREDIT = 0.02, 4000, 3
 
 
 class RowSampler:

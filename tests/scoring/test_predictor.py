@@ -1,3 +1,5 @@
+import gc
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -5,6 +7,7 @@ import pytest
 
 from keyed_estimator import BadRowsError, Predictor, UsageError
 from keyed_estimator.scoring.batch_size import BatchSizer
+from tests import jobs
 
 ROWS = [{"id": "b", "x": 5.0, "other": 0}, {"id": "a", "x": 1.0, "other": 0}]
 PREDICTIONS = [{"id": "b", "y": 10.0}, {"id": "a", "y": 2.0}]
@@ -74,3 +77,19 @@ def test_batch_that_is_slow_whatever_its_size_grows():
         size = sizer.next(10**9, 100)
         sizer.observe(size, 2 + size * 1e-4, size)
     assert size > 10_000
+
+
+@pytest.mark.parametrize("whole_records", [False, True])
+def test_scored_rows_are_freed_without_the_garbage_collector(age_and_city, whole_records):
+    """A worker seldom collects, so a reference cycle would make its memory grow with the input."""
+    rows = [{"age": float(age), "city": "Oslo"} for age in range(2000)]
+    rows = [jobs.example(**row) for row in rows] if whole_records else rows
+    with Predictor(age_and_city) as predictor:
+        gc.disable()
+        try:
+            predictor.predict(rows)
+            before = pa.total_allocated_bytes()
+            predictor.predict(rows)
+            assert pa.total_allocated_bytes() - before < 2000
+        finally:
+            gc.enable()
