@@ -54,8 +54,8 @@ class RowCheck:
             if not self._has_repeated_a_call:
                 self._find_random_outputs(positions, results, call)
             return True
-        first = {name: column[:1] for name, column in results.items()}
         is_constant = all(same_bits(column[1:], column[:-1]) for column in results.values())
+        first = {name: column[:1] for name, column in results.items()} if is_constant else None
         required = is_constant and first != self._checked_constant
         sample = self._sampler.choose(traits, positions, required=required)
         if sample.size and (dependent := self._check(positions, results, sample, call)):
