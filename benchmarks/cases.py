@@ -69,7 +69,7 @@ M = 1_000_000
 _CSV, _PARQUET, _TFRECORD = "census-{}.csv", "census-{}.parquet", "census-{}.tfrecord"
 _CENSUS = ("census", _PARQUET, 400_000)
 _EXAMPLES = ("census-example", _TFRECORD, 200_000)
-_PEER_ROWS = {"script": 2 * M, "daft": 2 * M, "ray": M, "spark": M // 2}
+_PEER_ROWS = {"script": 2 * M, "daft": 2 * M, "ray": 2 * M, "spark": M // 2}
 
 WORKLOADS = {
     "csv": Workload(
