@@ -1,4 +1,4 @@
-"""Chooses the rows that the row check scores alone, and keeps the cost of that near 2%."""
+"""Chooses the rows that the row check scores alone, and keeps the cost of that small."""
 
 from collections import Counter
 
