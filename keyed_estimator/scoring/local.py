@@ -95,8 +95,10 @@ class LocalBackend:
 
     def close(self) -> None:
         with _loading:
-            was_closed, self._is_closed = self._is_closed, True
-            _users[self._model] -= not was_closed
-            if not (was_closed or _users[self._model]):
+            if self._is_closed:
+                return
+            self._is_closed = True
+            _users[self._model] -= 1
+            if not _users[self._model]:
                 del _models[self._identity]
                 self._model.close()

@@ -23,9 +23,8 @@ def parse_records(
     unparsed = np.zeros(rows.size, bool)
     if parsed := rows.features or parse_examples(serialized, features):
         return dict(parsed), unparsed
-    unparsed[[*rows.failures, *_refused(serialized, rows.failures.others(rows.size), features)]] = (
-        True
-    )
+    refused = _refused(serialized, rows.failures.others(rows.size), features)
+    unparsed[[*rows.failures, *refused]] = True
     if unparsed.all():
         return {}, unparsed
     stand_ins = np.where(unparsed, unparsed.argmin(), np.arange(rows.size))

@@ -9,7 +9,6 @@ from keyed_estimator.core import arrays
 from keyed_estimator.core.errors import UsageError, quoted
 from keyed_estimator.core.rows import Columns
 from keyed_estimator.core.signature import Shape, Signature
-from keyed_estimator.scoring.labels import read_labels
 from keyed_estimator.scoring.options import ScoringOptions
 
 _SCORE_OUTPUTS = ("scores", "probabilities")
@@ -33,7 +32,7 @@ class TopClasses:
     ) -> None:
         named, _, count = str(options.top).rpartition(":")
         self._count, self._output = int(count), _choose_output(signature, shapes, named)
-        labels = read_labels(options.labels)
+        labels = options.labels  # `ColumnMapping` has read them from any file.
         self._labels = None if labels is None else pa.array(labels, pa.binary())
         shape = shapes[self._output]
         classes = None if shape is None else (shape or (1,))[-1]
